@@ -1,0 +1,55 @@
+"""`dbcache config`: the settings in force."""
+
+from typing import Annotated
+
+import typer
+
+from dbcache.config import DBCacheConfig
+from dbcache.env import read_environment
+from dbcache.masks import fit_mask
+from dbcache.settings.fields import FIELDS, RULE, SECONDARY, check_together
+
+
+def config(
+    steps: Annotated[
+        int | None, typer.Option(min=1, max=10_000, help="Show the mask for this many steps.")
+    ] = None,
+) -> None:
+    """Print the settings that the environment gives, and where each came from."""
+    settings = read_environment()
+    check_together(settings)
+    first = DBCacheConfig.model_validate(settings)
+
+    def row(expert: DBCacheConfig, name: str, key: str, otherwise: str) -> tuple[str, str, str]:
+        value = getattr(expert, name)
+        text = settings[key].given if name == "profile" and value is not None else str(value).lower()
+        return key, str(text).strip(), settings[key].origin if key in settings else otherwise
+
+    rows = [("setting", "value", "from")]
+    rows += [
+        row(first, name, name, "default") for name in FIELDS if first.speedup is None or name not in RULE
+    ]
+    if first.secondary:
+        rows += [row(first.for_expert(1), name, SECONDARY + name, "the first expert") for name in RULE]
+    name_width, value_width = (max(len(each[column]) for each in rows) for column in (0, 1))
+    for name, value, origin in rows:
+        print(f"{name:<{name_width}}  {value:<{value_width}}  {origin}")
+    if first.speedup is None and not first.secondary:
+        print("\nA second expert has the same settings.")
+    if first.secondary_has_mask:
+        print("\nThe second expert has its own mask setting, in place of the request's.")
+    if steps is not None:
+        print(f"\n{_describe_mask(first, steps)}")
+
+
+def _describe_mask(config: DBCacheConfig, steps: int) -> str:
+    if config.speedup is not None:
+        return f"No mask: the speedup plans the {steps} steps when a request starts."
+    if config.mask is None:
+        return f"No mask: after the warm-up, the threshold decides each of the {steps} steps."
+    flags = fit_mask(config.mask, steps)
+    others = "are skipped" if config.mask_policy == "static" else "may be skipped"
+    digits = "".join("01"[flag] for flag in flags)
+    return (
+        f"Mask for {steps} steps: {sum(flags)} compute (1), and {flags.count(False)} {others} (0).\n{digits}"
+    )

@@ -1,0 +1,158 @@
+"""The cache's settings."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_serializer, model_validator
+
+from dbcache.env import read_environment
+from dbcache.profile import Profile
+from dbcache.settings.fields import RULE, SECONDARY, Setting, Settings, check_together, rule_settings, unquote
+from dbcache.settings.files import read_file
+from dbcache.settings.keys import read_keys
+from dbcache.settings.variables import variable_for
+
+
+class DBCacheConfig(BaseModel):
+    """Either a `speedup` to reach, or the settings of the threshold rule. See docs/settings.md.
+
+        DBCacheConfig(speedup=3)
+        DBCacheConfig(threshold=0.24, mask="medium", secondary={"warmup": 2})
+
+    The names that cache-dit, vLLM-Omni and TensorRT-LLM use are accepted too.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
+
+    fn: int = 1
+    bn: int = 0
+    threshold: float = 0.24
+    warmup: int = 4
+    warmup_interval: int = 1
+    max_consecutive: int | None = 3
+    max_cached: int | None = None
+    mask: str | None = None
+    mask_policy: Literal["dynamic", "static"] = "dynamic"
+    forecast: Literal["reuse", "taylor"] = "reuse"
+    taylor_order: int = 1
+    secondary: Mapping[str, Any] | None = None
+    speedup: float | None = None
+    profile: Profile | None = Field(default=None, repr=False)
+    payback: bool = False
+    enabled: bool = True
+
+    _profile_path: str | None = None
+
+    @classmethod
+    def from_env(cls, environ: Mapping[str, str] | None = None) -> Self:
+        """DBCACHE_* over SGLANG_CACHE_DIT_* over the DBCACHE_CONFIG file over the defaults."""
+        return cls._from_settings(read_environment(environ))
+
+    @classmethod
+    def from_file(cls, path: str | Path) -> Self:
+        """Read a JSON, TOML, YAML or `.env` file of at most 64 KiB. The environment plays no part."""
+        return cls._from_settings(read_file(path))
+
+    def replace(self, **changes: Any) -> Self:
+        """A changed copy. Asking for a speedup drops the threshold rule's settings, and the reverse."""
+        new, kept = read_keys(changes), self._settings()
+        dropped = [name for name in kept if name.startswith(SECONDARY) and "secondary" in changes]
+        if "speedup" in new and new["speedup"].value is not None:
+            dropped += rule_settings(kept)
+        elif "speedup" in new or rule_settings(new):
+            dropped += ["speedup", "profile"]
+        return self._from_settings(Settings({name: kept[name] for name in kept if name not in dropped} | new))
+
+    def for_expert(self, index: int) -> Self:
+        """The settings of one expert: all but the first have `secondary` applied."""
+        if index == 0 or not self.secondary:
+            return self
+        return self.model_copy(update={**self.secondary, "secondary": None})
+
+    @property
+    def secondary_has_mask(self) -> bool:
+        """Whether later experts have their own mask (or none), in place of a share of the request's."""
+        return "mask" in (self.secondary or {})
+
+    def to_python(self) -> str:
+        """The expression that gives this config."""
+        values = _nest(self._changed())
+        return f"DBCacheConfig({', '.join(f'{name}={value!r}' for name, value in values.items())})"
+
+    def to_env(self) -> dict[str, str]:
+        """The variables that give this config."""
+        return {
+            variable_for(name): value if isinstance(value, str) else str(value).lower()
+            for name, value in self._changed().items()
+        }
+
+    def _changed(self) -> dict[str, Any]:
+        """What differs from the defaults. A profile that came from no file is called profile.json."""
+        fields = type(self).model_fields
+        return {
+            name: setting.given or "profile.json" if name == "profile" else setting.value
+            for name, setting in self._settings().items()
+            if name not in fields or setting.value != fields[name].default
+        }
+
+    def _settings(self) -> Settings:
+        given = self.model_fields_set - {"secondary"}
+        values = {name: value for name, value in self if name in given}
+        values |= {SECONDARY + name: value for name, value in (self.secondary or {}).items()}
+        return Settings(
+            (name, Setting(value, name, self._profile_path if name == "profile" else value))
+            for name, value in values.items()
+        )
+
+    @classmethod
+    def _from_settings(cls, settings: Settings) -> Self:
+        check_together(settings)  # here too, so that the error comes without pydantic's wrapping
+        return cls.model_validate(settings)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _read(cls, data: Any, build: Callable[[Any], Self]) -> Self:
+        if isinstance(data, cls):
+            return data
+        settings = data if isinstance(data, Settings) else read_keys(data)
+        check_together(settings)
+        config = build(_nest({name: setting.value for name, setting in settings.items()}))
+        if config.profile is not None and isinstance(path := settings["profile"].given, str | os.PathLike):
+            config._profile_path = unquote(os.fspath(path))
+        if config.secondary:
+            config.__dict__["secondary"] = _ReadOnly(config.secondary)
+        return config
+
+    @model_serializer(mode="wrap")
+    def _dump(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
+        """Beside a speedup the threshold rule's defaults mean nothing, and would not load again."""
+        return {name: value for name, value in dump(self).items() if self.speedup is None or name not in RULE}
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, DBCacheConfig) and dict(self) == dict(other)  # wherever the profile lay
+
+    def __hash__(self) -> int:
+        return hash(tuple(value for name, value in self if name != "profile"))
+
+
+class _ReadOnly(dict[str, Any]):
+    """A dictionary that is as frozen as the config that holds it, and still pickles."""
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError("a DBCacheConfig is frozen: use config.replace(secondary=...)")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _ReadOnly, (dict(self),)
+
+
+def _nest(flat: dict[str, Any]) -> dict[str, Any]:
+    values = {name: value for name, value in flat.items() if not name.startswith(SECONDARY)}
+    secondary = {name.removeprefix(SECONDARY): value for name, value in flat.items() if name not in values}
+    return values | {"secondary": secondary} if secondary else values

@@ -1,0 +1,1 @@
+"""How settings are read: each field's values, the peers' names for them, and config files."""

@@ -1,0 +1,90 @@
+"""Environment variables as settings: ours, and SGLang's beneath them."""
+
+import logging
+from collections.abc import Mapping
+from functools import cache
+
+from dbcache.settings.fields import FIELDS, RULE, SECONDARY, Setting, Settings, suggest, unquote
+from dbcache.settings.keys import TAYLORSEER
+
+logger = logging.getLogger("dbcache.settings")
+
+OURS, SGLANG = "DBCACHE_", "SGLANG_CACHE_DIT_"
+CONFIG = OURS + "CONFIG"
+BINS = (SGLANG + "SCM_COMPUTE_BINS", SGLANG + "SCM_CACHE_BINS")
+EXPERTS = {"": "", "SECONDARY_": SECONDARY}
+SGLANG_EACH_EXPERT = {
+    "FN": "fn",
+    "BN": "bn",
+    "RDT": "threshold",
+    "WARMUP": "warmup",
+    "MC": "max_consecutive",
+    "TAYLORSEER": "forecast",
+    "TS_ORDER": "taylor_order",
+}
+SGLANG_NAMES = {
+    SGLANG + infix + suffix: expert + name
+    for infix, expert in EXPERTS.items()
+    for suffix, name in SGLANG_EACH_EXPERT.items()
+} | {SGLANG + "ENABLED": "enabled", SGLANG + "SCM_PRESET": "mask", SGLANG + "SCM_POLICY": "mask_policy"}
+DMD = tuple(SGLANG + infix + "DMD" for infix in EXPERTS)
+
+
+def variable_for(name: str) -> str:
+    return OURS + name.replace(".", "_").upper()
+
+
+OUR_NAMES = {variable_for(name): name for name in [*FIELDS, *(SECONDARY + name for name in RULE)]}
+
+
+def read_variables(environ: Mapping[str, str], source: str = "") -> Settings:
+    """The settings among these variables. `source` is the `.env` file that they came from."""
+    where = f" in {source}" if source else ""
+    given = {key: text for key, text in environ.items() if key.startswith((OURS, SGLANG)) and unquote(text)}
+    known = [*OUR_NAMES, *SGLANG_NAMES, *BINS, CONFIG]
+    for key in given:
+        if key not in known and not key.startswith(DMD):
+            logger.warning("%s%s is not a setting, and is ignored: %s", key, where, suggest(key, known))
+
+    def read(names: dict[str, str]) -> Settings:
+        settings = Settings()
+        for key, name in names.items():
+            if key in given:
+                kind = TAYLORSEER if key.endswith("TAYLORSEER") else FIELDS[name.removeprefix(SECONDARY)]
+                settings[name] = kind.read(key + where, given[key])
+        return settings
+
+    settings = read(SGLANG_NAMES)
+    if any(key in given for key in BINS):
+        settings["mask"] = _read_bins(given, where)
+    _replace_dmd(settings, given, where)
+    settings |= read(OUR_NAMES)
+    return settings
+
+
+def _read_bins(given: Mapping[str, str], where: str) -> Setting:
+    for key, other in (BINS, BINS[::-1]):
+        if other not in given:
+            raise ValueError(f"{key}{where} is {given[key]!r}, but {other} is not set: set both, or neither")
+    return FIELDS["mask"].read("/".join(BINS) + where, "/".join(unquote(given[key]) for key in BINS))
+
+
+def _replace_dmd(settings: Settings, given: Mapping[str, str], where: str) -> None:
+    """Forecast with `taylor` for each expert that SGLang would give its DMD forecaster."""
+    first, second = (TAYLORSEER.read(key + where, given[key]) if key in given else None for key in DMD)
+    taylorseer = settings.get("forecast")
+    taylorseer_2 = settings.get(SECONDARY + "forecast")
+    if first and first.value == "taylor":
+        _warn_of_dmd()
+        settings["forecast"] = first
+        if second or taylorseer_2:  # each of the second expert's switches falls back on the first's
+            settings[SECONDARY + "forecast"] = taylorseer_2 or taylorseer or second or first
+            second = second or first
+    if second and second.value == "taylor":
+        _warn_of_dmd()
+        settings[SECONDARY + "forecast"] = second
+
+
+@cache
+def _warn_of_dmd() -> None:
+    logger.warning("%s asks for SGLang's DMD forecaster, which dbcache lacks: using taylor", DMD[0])
