@@ -11,7 +11,7 @@ def noise(*shape, seed=0):
 
 @torch.no_grad()
 def build(cls, seed=0, **config):
-    """A model in which every weight matters: fresh DiTs start with zero gates, which would hide their blocks."""
+    """A model in which every weight matters: a fresh DiT has zero gates, which would hide its blocks."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         model = cls(**config).eval().requires_grad_(False)
