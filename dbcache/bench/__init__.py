@@ -1,0 +1,1 @@
+"""Measure what a cache gains in speed and costs in quality."""

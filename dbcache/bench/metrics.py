@@ -1,0 +1,94 @@
+"""How close two pictures are. Frames are float arrays in [0, 1], shaped [height, width, channels]."""
+
+import math
+from collections.abc import Iterable
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import ArrayLike, NDArray
+from pydantic import BaseModel
+
+Array = NDArray[np.floating[Any]]
+
+IDENTICAL = 100.0  # the PSNR of equal pictures: JSON has no infinity, and no mean survives one
+
+
+class Score(BaseModel):
+    psnr: float
+    ssim: float
+    worst_frame_psnr: float
+    worst_frame_ssim: float
+    flicker: float | None  # mean change of the error from frame to frame; None for one frame
+    frames: int
+
+
+def psnr(a: ArrayLike, b: ArrayLike) -> float:
+    """PSNR in dB of two images or clips, from the mean squared error over all of them; at most 100."""
+    a, b = _pair(a, b)
+    return _decibels(float(np.mean((a - b) ** 2)))
+
+
+def ssim(a: ArrayLike, b: ArrayLike) -> float:
+    """SSIM (Wang et al., 2004) with a Gaussian window: the mean over channels, and over frames if any."""
+    a, b = _pair(a, b)
+    if a.ndim > 3:
+        return float(np.mean([ssim(x, y) for x, y in zip(a, b, strict=True)]))
+    mean_a, mean_b = _blur(a), _blur(b)
+    product, squares = mean_a * mean_b, mean_a**2 + mean_b**2
+    covariance, variances = _blur(a * b) - product, _blur(a * a + b * b) - squares
+    c1, c2 = 0.01**2, 0.03**2
+    return float(np.mean((2 * product + c1) * (2 * covariance + c2) / ((squares + c1) * (variances + c2))))
+
+
+def score(reference: Iterable[ArrayLike], frames: Iterable[ArrayLike]) -> Score:
+    """Score a clip one frame at a time, so that its length costs no memory."""
+    squared, similar, changes = [], [], []
+    previous = None
+    for index, (a, b) in enumerate(zip_longest(reference, frames)):
+        if a is None or b is None:
+            shorter = "first" if a is None else "second"
+            raise ValueError(f"the lengths differ: the {shorter} ends after {index} frames, the other later")
+        a, b = _pair(a, b)
+        error = b - a
+        squared.append(float(np.mean(error**2)))
+        similar.append(ssim(a, b))
+        if previous is not None:
+            changes.append(float(np.mean(np.abs(error - previous))))
+        previous = error
+    if not squared:
+        raise ValueError("there are no frames to compare")
+    return Score(
+        psnr=_decibels(float(np.mean(squared))),
+        ssim=float(np.mean(similar)),
+        worst_frame_psnr=_decibels(max(squared)),
+        worst_frame_ssim=min(similar),
+        flicker=float(np.mean(changes)) if changes else None,
+        frames=len(squared),
+    )
+
+
+def _pair(a: ArrayLike, b: ArrayLike) -> tuple[Array, Array]:
+    x, y = np.asarray(a), np.asarray(b)
+    if x.shape != y.shape:
+        raise ValueError(f"the sizes differ: {x.shape} against {y.shape}")
+    if x.dtype.kind != "f" or y.dtype.kind != "f":
+        raise ValueError(f"frames must be floats in [0, 1], not {x.dtype} and {y.dtype}: divide by 255")
+    if not (np.isfinite(x).all() and np.isfinite(y).all()):
+        raise ValueError("a frame holds NaN or infinity")
+    return x.astype(np.float64, copy=False), y.astype(np.float64, copy=False)
+
+
+def _decibels(squared_error: float) -> float:
+    return min(IDENTICAL, -10 * math.log10(squared_error)) if squared_error else IDENTICAL
+
+
+def _blur(image: Array) -> Array:
+    """The Gaussian mean of each whole 11 x 11 window; a smaller image gets a window that fits."""
+    for axis in (0, 1):
+        radius = min(5, (image.shape[axis] - 1) // 2)
+        kernel = np.exp(-0.5 * (np.arange(-radius, radius + 1) / 1.5) ** 2)
+        windows = sliding_window_view(image, len(kernel), axis=axis)
+        image = np.einsum("...k,k->...", windows, kernel / kernel.sum())
+    return image
