@@ -1,5 +1,7 @@
 """The four named masks. They equal cache-dit's at 4, 6, 8, 9, and 28 steps or more."""
 
+from math import ceil
+
 from dbcache.masks import bins
 
 STEPS = 28
@@ -51,9 +53,10 @@ def _shrink(name: str, steps: int) -> list[bool]:
     chosen = {0, 1, steps - 1}
     for span in bins.spans(*BINS[name]):
         start = min(round(span.start * scale), steps - 1)
-        chosen.update(range(start, start + max(1, round(len(span) * scale))))
-    # Rounding narrow bins up overspends: give back the steps that leave the smallest gaps, late ones first.
+        chosen.update(range(start, start + ceil(len(span) * scale)))
+    # Rounding the bins up overspends: give back the steps that leave the smallest gaps, late ones first.
     kept = sorted(step for step in chosen if step < steps)
+    lead = max(2, round(BINS[name][0][0] * scale))  # the opening steps matter most
     while len(kept) > max(4, round(sum(BINS[name][0]) * scale) + 1):
-        kept.pop(min(range(len(kept) - 2, 1, -1), key=lambda index: kept[index + 1] - kept[index - 1]))
+        kept.pop(min(reversed(range(lead, len(kept) - 1)), key=lambda at: kept[at + 1] - kept[at - 1]))
     return [step in kept for step in range(steps)]

@@ -23,13 +23,14 @@ def read_file(path: str | Path) -> Settings:
     path = Path(path).expanduser()
     # ".env.local" and Notepad's "cache.yaml.txt" have their format before the last dot.
     suffixes = [part for part in path.name.lower().split(".")[1:] if part in PARSERS]
-    text = read_text(path, MAX_BYTES)
+    text = read_text(path, MAX_BYTES).replace("\xa0", " ")  # web pages paste no-break spaces
     if not suffixes:
         raise ValueError(f"{path} has no known format: end its name in .json, .toml, .yaml, .yml or .env")
     try:
         data = PARSERS[suffixes[-1]](text) if text.strip() else None
     except (ValueError, yaml.YAMLError) as error:
-        raise ValueError(f"{path} cannot be read: {' '.join(str(error).split())}") from None
+        cause = " ".join(str(error).replace('in "<unicode string>",', "at").split())
+        raise ValueError(f"{path} cannot be read as {suffixes[-1].upper()}: {cause}") from None
     except RecursionError:
         raise ValueError(f"{path} cannot be read: it is nested too deeply") from None
     if data is None:
@@ -54,8 +55,9 @@ def _beside(path: Path, data: Any, key: str) -> Any:
 def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     result: dict[str, Any] = {}
     for key, value in pairs:
-        if result.setdefault(key, value) != value:
+        if key in result:
             raise ValueError(f"{key} is given twice, as {result[key]!r:.80} and {value!r:.80}")
+        result[key] = value
     return result
 
 

@@ -1,7 +1,7 @@
 """Dictionaries of settings, under our names or those of cache-dit, vLLM-Omni and TensorRT-LLM."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import is_dataclass
+from dataclasses import MISSING, fields, is_dataclass
 from typing import Any
 
 from pydantic import BaseModel
@@ -73,8 +73,15 @@ def _as_dict(data: Any, origin: str) -> dict[Any, Any]:
     if isinstance(data, BaseModel):
         return {name: value for name, value in data if name in data.model_fields_set}
     if is_dataclass(data) and not isinstance(data, type):
-        fields = {name: value for name, value in vars(data).items() if name != "_extra_params"}
-        return fields | dict(getattr(data, "_extra_params", {}))  # where vLLM-Omni keeps unknown keys
+        # A peer's config class also has fields for its other caches, which don't count until they are set.
+        defaults = {
+            each.name: each.default if each.default_factory is MISSING else each.default_factory()
+            for each in fields(data)
+            if each.name not in (*FIELDS, *PEER_NAMES, *UNSUPPORTED)
+        }
+        return {
+            key: value for key, value in vars(data).items() if key not in defaults or value != defaults[key]
+        }
     if isinstance(data, Mapping):
         return dict(data)
     raise ValueError(f"{origin} must be a dictionary of settings, but is {data!r:.80}")

@@ -72,17 +72,13 @@ def _read_bins(given: Mapping[str, str], where: str) -> Setting:
 def _replace_dmd(settings: Settings, given: Mapping[str, str], where: str) -> None:
     """Forecast with `taylor` for each expert that SGLang would give its DMD forecaster."""
     first, second = (TAYLORSEER.read(key + where, given[key]) if key in given else None for key in DMD)
-    taylorseer = settings.get("forecast")
-    taylorseer_2 = settings.get(SECONDARY + "forecast")
-    if first and first.value == "taylor":
-        _warn_of_dmd()
-        settings["forecast"] = first
-        if second or taylorseer_2:  # each of the second expert's switches falls back on the first's
-            settings[SECONDARY + "forecast"] = taylorseer_2 or taylorseer or second or first
-            second = second or first
-    if second and second.value == "taylor":
-        _warn_of_dmd()
-        settings[SECONDARY + "forecast"] = second
+    if second:  # the second expert inherits TAYLORSEER, and not our stand-in for the first's DMD
+        settings.setdefault(SECONDARY + "forecast", settings.get("forecast", second))
+    for name, dmd in (("forecast", first), (SECONDARY + "forecast", second or first)):
+        if dmd and dmd.value == "taylor":
+            _warn_of_dmd()
+            if name == "forecast" or name in settings:
+                settings[name] = dmd
 
 
 @cache
