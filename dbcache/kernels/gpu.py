@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators, allow-untyped-calls
+# mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
 """The kernels in Triton, for CUDA and ROCm. Triton infers the types in its functions, so they carry none.
 
 Each program works on one ROWS x COLS tile of the last two axes. Tensors, strides and weights arrive as

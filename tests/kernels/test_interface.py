@@ -152,6 +152,7 @@ def test_without_triton_a_gpu_gets_the_reference_and_one_warning(monkeypatch):
 def test_the_cpu_form_does_not_import_triton():
     code = (
         "import sys, torch; sys.modules['triton'] = None; from dbcache.kernels import probe;"
-        "x = torch.ones(4); assert probe(x, x, x).tolist() == [4, 4] and 'dbcache.kernels.gpu' not in sys.modules"
+        "x = torch.ones(4); assert probe(x, x, x).tolist() == [4, 4];"
+        "assert 'dbcache.kernels.gpu' not in sys.modules"
     )
     subprocess.run([sys.executable, "-W", "error::RuntimeWarning", "-c", code], check=True)
