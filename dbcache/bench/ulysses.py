@@ -17,9 +17,10 @@ def join(ranks: int) -> torch.device:
     if torch.cuda.is_available():
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
     if not dist.is_initialized():
-        if (started := int(os.environ.get("WORLD_SIZE", 1))) != ranks or "RANK" not in os.environ:
+        if started() != ranks or "RANK" not in os.environ:
             raise ValueError(
-                f"Ulysses {ranks} needs {ranks} ranks, not {started}: use `torchrun --nproc-per-node {ranks}`"
+                f"Ulysses {ranks} does not match the number of ranks, {started()}: "
+                "use `torchrun --nproc-per-node N` with `--ulysses N`"
             )
         if device.type == "cuda":
             torch.cuda.set_device(device)
@@ -48,6 +49,17 @@ def shard(pipe: Any, degree: int, *, mesh: Any = None, uneven: bool = True) -> N
         for model in models:
             config = ContextParallelConfig(ulysses_degree=degree, ulysses_anything=uneven, **options)
             model.enable_parallelism(config=config)
+
+
+def leave() -> None:
+    """Leave the process group, if in one."""
+    if dist.is_available() and dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def started() -> int:
+    """How many ranks torchrun started."""
+    return int(os.environ.get("WORLD_SIZE", 1))
 
 
 def world_size() -> int:

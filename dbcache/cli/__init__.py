@@ -8,10 +8,14 @@ from typing import Annotated
 import typer
 from pydantic import ValidationError
 
+from dbcache.cli.bench import bench
+from dbcache.cli.compare import compare
 from dbcache.cli.config import config
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(config)
+app.command()(bench)
+app.command()(compare)
 
 
 def _print_version(asked: bool) -> None:

@@ -1,0 +1,73 @@
+"""The best that each method can do at a given speedup."""
+
+import math
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from dbcache.bench.results import DBCACHE, Results, Row
+
+Metric = Literal["psnr", "ssim"]
+Axis = Literal["counted", "wall-clock"]
+
+
+class Point(NamedTuple):
+    speedup: float
+    value: float
+    row: Row
+
+
+def points(rows: Iterable[Row], metric: Metric = "psnr", axis: Axis = "counted") -> list[Point]:
+    """The rows that skipped something, and have a speedup on this axis."""
+    found = []
+    for row in rows:
+        if row.status == "ok" and (quality := row.quality):
+            if axis == "counted":
+                found.append(Point(quality.counted_speedup, getattr(quality, metric), row))
+            elif speed := row.speed:
+                found.append(Point(speed.loop_speedup.median, getattr(quality, metric), row))
+    return found
+
+
+def envelope(candidates: Iterable[Point]) -> list[Point]:
+    """The points that no other matches in both speed and quality, slowest first."""
+    kept: list[Point] = []
+    for point in sorted(candidates, key=lambda point: (-point.speedup, -point.value)):
+        if not kept or point.value > kept[-1].value:
+            kept.append(point)
+    return kept[::-1]
+
+
+def value_at(line: list[Point], speedup: float) -> float | None:
+    """An envelope, interpolated over the logarithm of the speedup. None beyond its fastest point."""
+    if not line or speedup > line[-1].speedup * (1 + 1e-9):
+        return None
+    xs, ys = [math.log(point.speedup) for point in line], [point.value for point in line]
+    return float(np.interp(math.log(speedup), xs, ys))
+
+
+def peers_at(
+    results: Results, speedup: float, metric: Metric = "psnr", *, default_warmup: bool = False
+) -> dict[str, float]:
+    """Each peer's best at a counted speedup, if it gets there. `default_warmup` leaves out shorter ones."""
+    values = {}
+    for method in results.peers:
+        rows = [row for row in results.of(method) if row.default_warmup or not default_warmup]
+        if (value := value_at(envelope(points(rows, metric)), speedup)) is not None:
+            values[method] = value
+    return values
+
+
+def best_peer(
+    results: Results, speedup: float, metric: Metric = "psnr", *, default_warmup: bool = False
+) -> tuple[str, float] | None:
+    """The best peer at a counted speedup, and its score."""
+    values = peers_at(results, speedup, metric, default_warmup=default_warmup)
+    return max(values.items(), key=lambda item: item[1], default=None)
+
+
+def fastest_at_gate(results: Results) -> Row | None:
+    """The dbcache config that passes the gate on every call, and runs the least work."""
+    passing = [point for point in points(results.of(DBCACHE)) if point.row.passes()]
+    return max(passing, key=lambda point: (point.speedup, point.value)).row if passing else None

@@ -1,0 +1,190 @@
+"""The baselines: fewer steps, cache-dit and diffusers' caches, each swept over its settings."""
+
+import logging
+import math
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from itertools import groupby, product
+from typing import Any
+
+import torch
+
+from dbcache.adapters.models import find_blocks, find_experts
+from dbcache.bench.methods import Setting, restore_later
+from dbcache.bench.results import Work
+from dbcache.bench.ulysses import world_size
+
+
+def sweep(quick: bool = False) -> list[Setting]:
+    """Every peer's settings; `quick` keeps one of each method."""
+    settings = list(_settings())
+    if quick:
+        methods = [list(group) for _, group in groupby(settings, lambda setting: setting.method)]
+        return [group[len(group) // 3] for group in methods]
+    return settings
+
+
+def _settings() -> Iterator[Setting]:
+    for factor in (1.5, 2, 2.5, 3, 3.5, 4, 5):
+        yield Setting("fewer steps", f"steps/{factor}", fewer_steps=factor)
+
+    # Warm-up 8 is cache-dit's default, and 4 the serving stacks'.
+    yield _setting("cache-dit", _cache_dit, warmup=8, fn=8, threshold=0.08)
+    yield _setting("cache-dit", _cache_dit, warmup=4, threshold=0.24, max_consecutive=3)
+    yield _setting("cache-dit", _cache_dit, warmup=4, threshold=0.4)
+    for mask in ("fast", "ultra"):
+        yield _setting("cache-dit", _cache_dit, warmup=4, mask=mask, taylor=1)
+    for warmup in (4, 2):
+        for threshold in (0.12, 0.24, 0.4, 0.8):
+            yield _setting("cache-dit", _cache_dit, warmup == 4, warmup=warmup, threshold=threshold, taylor=1)
+        for every in (4, 6, 10):
+            yield _setting("cache-dit", _cache_dit, warmup == 4, warmup=warmup, every=every, taylor=1)
+
+    for threshold in (0.06, 0.12, 0.2, 0.32, 0.6):
+        yield _setting("FirstBlockCache", _first_block, threshold=threshold)
+
+    for warmup, span, interval in product((3, 1), ("blocks", "lite"), (3, 4, 5, 7)):
+        yield _setting("TaylorSeer", _taylorseer, warmup == 3, warmup=warmup, span=span, interval=interval)
+
+    yield _setting("SeaCache", _seacache, threshold=0.25, max_consecutive=2)
+    for threshold in (0.15, 0.25, 0.4, 0.6, 0.9):
+        yield _setting("SeaCache", _seacache, threshold=threshold, max_consecutive=0)
+    for limit in (2, 3, 4):
+        yield _setting("SeaCache", _seacache, threshold=10, max_consecutive=limit)
+
+
+def _setting(method: str, install: Callable[..., None], default: bool = True, **options: Any) -> Setting:
+    name = " ".join(f"{name}={value}" for name, value in options.items())
+    return Setting(method, name, partial(install, **options), default_warmup=default)
+
+
+def _cache_dit(
+    pipe: Any,
+    loop: Work,
+    stack: ExitStack,
+    *,
+    warmup: int,
+    fn: int = 1,
+    threshold: float = 1,
+    max_consecutive: int = -1,
+    taylor: int = 0,
+    mask: str | None = None,
+    every: int | None = None,
+) -> None:
+    """`mask` is one of its presets, and `every` an even mask after the warm-up; both are static."""
+    import cache_dit
+
+    _quieten(stack, "CACHE_DIT")
+    restore_later(stack, pipe)
+    # It patches the pipeline's class, and knows a model by that class's name: give it a class of its own.
+    original = type(pipe)
+    name = next(cls.__name__ for cls in original.__mro__ if cls.__module__.startswith("diffusers."))
+    pipe.__class__ = type(name, (original,), {})
+    stack.callback(setattr, pipe, "__class__", original)
+
+    total = len(loop.per_step)
+    whole = cache_dit.steps_mask(total_steps=total, mask_policy=mask) if mask else None
+    configs, start = [], 0
+    for index, steps in enumerate(loop.steps.values()):
+        warm = warmup if index == 0 or fn > 1 else 2  # as the serving stacks set a second expert
+        # It reads a mask from the start for each expert, so each gets its own part.
+        part = whole[start : start + steps] if whole else None
+        if every:
+            part = [int(step < warm or (step - warm + 1) % every == 0) for step in range(steps)]
+        start += steps
+        config = cache_dit.DBCacheConfig(
+            Fn_compute_blocks=fn,
+            residual_diff_threshold=threshold,
+            max_warmup_steps=warm,
+            max_continuous_cached_steps=max_consecutive,
+            enable_separate_cfg=loop.passes > total,
+            steps_computation_mask=part,
+            steps_computation_policy="static" if part else "dynamic",
+        )
+        configs.append(config)
+    modifiers = [cache_dit.ParamsModifier(cache_config=config) for config in configs]
+    cache_dit.enable_cache(
+        pipe,
+        cache_config=configs[0],
+        calibrator_config=cache_dit.TaylorSeerCalibratorConfig(taylorseer_order=taylor) if taylor else None,
+        params_modifiers=modifiers if len(configs) > 1 else None,
+    )
+
+
+def _first_block(pipe: Any, loop: Work, stack: ExitStack, *, threshold: float) -> None:
+    from diffusers import FirstBlockCacheConfig
+
+    if world_size() > 1:
+        raise ValueError("each rank would decide on its own shard, and the ranks could hang")
+    _enable(pipe, stack, lambda _: FirstBlockCacheConfig(threshold=threshold))
+
+
+def _taylorseer(
+    pipe: Any, loop: Work, stack: ExitStack, *, warmup: int, span: str, interval: int, order: int = 1
+) -> None:
+    """It forecasts the last block's output ("blocks") or the model's ("lite"), and skips every block.
+
+    As shipped it forecasts the attention layers alone, which saves less than half of the work.
+    """
+    from diffusers import TaylorSeerCacheConfig
+
+    def config(expert: Any) -> Any:
+        names = {module: re.escape(name) for name, module in expert.named_modules()}
+        blocks = [names[block] for block in find_blocks(expert)]
+        forecast = ["proj_out"] if span == "lite" else [blocks.pop()]
+        return TaylorSeerCacheConfig(
+            cache_interval=interval,
+            disable_cache_before_step=warmup,
+            max_order=order,
+            taylor_factors_dtype=expert.dtype,  # its default, bfloat16, would cost a float32 model quality
+            cache_identifiers=forecast,
+            skip_predict_identifiers=["|".join(blocks)],
+        )
+
+    if span == "lite" and not all(hasattr(expert, "proj_out") for expert in find_experts(pipe).values()):
+        raise ValueError("its lite mode needs a proj_out layer")
+    _enable(pipe, stack, config)
+
+
+def _seacache(pipe: Any, loop: Work, stack: ExitStack, *, threshold: float, max_consecutive: int) -> None:
+    """It needs the step and the latents, which diffusers gives it for few models."""
+    from diffusers import SeaCacheConfig
+
+    config = SeaCacheConfig(threshold, max_consecutive_cached=max_consecutive, raw_vision_callback=_latents)
+    _enable(pipe, stack, lambda _: config)
+
+    def with_step(context: Callable[..., Any], name: str, **given: Any) -> Any:
+        scheduler = pipe.scheduler
+        step = scheduler.step_index or scheduler.begin_index or 0
+        where = {"step_index": step, "sigma": float(scheduler.sigmas[step])}
+        return context(name, **where | {"num_inference_steps": len(scheduler.timesteps)} | given)
+
+    for expert in find_experts(pipe).values():
+        vars(expert)["cache_context"] = partial(with_step, expert.cache_context)
+
+
+def _latents(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """Each sample as [channels, frames, height, width]."""
+    latents = kwargs["hidden_states"] if "hidden_states" in kwargs else args[0]
+    if latents.ndim == 3:  # packed as tokens
+        ids, tokens = kwargs.get("img_ids"), latents.shape[1]
+        height = math.isqrt(tokens) if ids is None else int(ids[..., 1].max()) + 1
+        latents = latents.transpose(1, 2).unflatten(2, (height if tokens % height == 0 else 1, -1))
+    channels = model.config.get("out_channels")  # without the conditioning of image-to-video
+    return list(latents.unsqueeze(2) if latents.ndim == 4 else latents[:, :channels])
+
+
+def _enable(pipe: Any, stack: ExitStack, config: Callable[[Any], Any]) -> None:
+    _quieten(stack, "diffusers.hooks")
+    restore_later(stack, pipe)
+    for expert in find_experts(pipe).values():
+        expert.enable_cache(config(expert))
+        stack.callback(expert.disable_cache)
+
+
+def _quieten(stack: ExitStack, name: str) -> None:
+    logger = logging.getLogger(name)
+    stack.callback(logger.setLevel, logger.level)
+    logger.setLevel(logging.ERROR)

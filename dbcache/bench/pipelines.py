@@ -1,0 +1,135 @@
+"""Load a pipeline, build its calls, and run one."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from dbcache.adapters.models import find_experts
+from dbcache.bench import ulysses as ranks
+from dbcache.bench.metrics import Array
+
+Call = Mapping[str, Any]
+
+PROMPTS = (
+    "A red fox trots through fresh snow at sunrise, its breath steaming in the cold air",
+    "A crowded night market in the rain, neon signs reflected in the wet street",
+    "Close-up of an old watchmaker's hands placing a tiny gear with tweezers",
+    "Waves break against a lighthouse under storm clouds, seen from a drone",
+)
+
+
+def load_pipeline(
+    model: str | None,
+    *,
+    pipeline: str | None = None,
+    dtype: str | None = None,
+    device: str | None = None,
+    offload: str | None = None,
+    compile: bool = False,
+    ulysses: int = 1,
+) -> Any:
+    """A Hub id or a folder, or the bundled model for None, placed and ready to call."""
+    if ulysses > 1 or ranks.started() > 1:
+        if device is not None:
+            raise ValueError("under --ulysses each rank picks its own device: leave out --device")
+        device = str(ranks.join(ulysses))
+    place = _find_device(device)
+    if offload and place.type == "cpu":
+        raise ValueError("--offload moves weights between the CPU and an accelerator, but the device is cpu")
+    precision = getattr(torch, dtype or ("float32" if model is None or place.type == "cpu" else "bfloat16"))
+    if model is None:
+        from dbcache import demo
+
+        pipe = demo.load_pipeline().to(dtype=precision)
+    else:
+        pipe = _from_pretrained(model, pipeline, precision)
+    experts = find_experts(pipe)
+    if ulysses > 1:
+        ranks.shard(pipe, ulysses)
+    if offload == "group":
+        pipe.enable_group_offload(place, offload_type="block_level", num_blocks_per_group=1)
+    elif offload:
+        getattr(pipe, f"enable_{offload}_cpu_offload")(device=place)
+    else:
+        pipe.to(place)
+    for expert in experts.values() if compile else ():
+        if getattr(expert, "_repeated_blocks", None):
+            expert.compile_repeated_blocks()
+        else:
+            expert.compile()
+    return pipe
+
+
+def default_prompts(model: str | None) -> Sequence[str]:
+    if model is not None:
+        return PROMPTS
+    from dbcache import demo
+
+    return demo.PROMPTS[: len(PROMPTS)]
+
+
+def make_calls(prompts: Sequence[str], seeds: Sequence[int], **arguments: Any) -> list[dict[str, Any]]:
+    """One call for each prompt and seed. An argument that is None keeps the pipeline's default."""
+    given = {name: value for name, value in arguments.items() if value is not None}
+    return [
+        {"prompt": prompt, **given, "generator": torch.Generator().manual_seed(seed)}
+        for seed in seeds
+        for prompt in prompts
+    ]
+
+
+def check_call(pipe: Any, call: Call) -> None:
+    try:
+        inspect.signature(pipe.__call__).bind(**call)
+    except TypeError as error:
+        raise ValueError(f"{type(pipe).__name__} cannot take this call: {error}") from None
+
+
+def generate(pipe: Any, call: Call) -> Array:
+    """One call's frames, [frames, height, width, 3] in [0, 1]. The same call gives the same frames."""
+    arguments = {name: _fresh(value) for name, value in call.items()} | {"output_type": "np"}
+    with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
+        torch.manual_seed(0)  # for calls without a generator, and pipelines that draw beside theirs
+        frames = np.asarray(pipe(**arguments)[0], dtype=np.float32)
+    if frames.ndim < 3 or frames.shape[-1] > 4:
+        raise ValueError(f"{type(pipe).__name__} gave an array of {frames.shape}, not images or a video")
+    return frames.reshape(-1, *frames.shape[-3:]).clip(0, 1)
+
+
+def _fresh(value: Any) -> Any:
+    """A copy of whatever a call would use up or write to."""
+    if isinstance(value, torch.Generator):
+        return torch.Generator(value.device).set_state(value.get_state())
+    if isinstance(value, list):
+        return [_fresh(item) for item in value]
+    return value.clone() if isinstance(value, torch.Tensor) else value
+
+
+def _find_device(name: str | None) -> torch.device:
+    if name is None:
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    try:
+        return torch.empty(1, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ValueError(f"--device {name} cannot be used here: {str(error).splitlines()[0]:.120}") from None
+
+
+def _from_pretrained(model: str, pipeline: str | None, dtype: torch.dtype) -> Any:
+    import diffusers
+
+    if not hasattr(loader := getattr(diffusers, pipeline or "DiffusionPipeline", None), "from_pretrained"):
+        raise ValueError(f"--pipeline {pipeline} is not a pipeline class of diffusers")
+    folder = Path(model).expanduser()
+    if folder.exists() and not (folder / "model_index.json").is_file():
+        raise ValueError(f"{model} has no model_index.json: give the folder that save_pretrained wrote")
+    source: Any = loader
+    try:
+        source.load_config(model := str(folder) if folder.exists() else model)
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise ValueError(f"{model} is neither a folder nor a pipeline on the Hub: {reason:.200}") from None
+    return source.from_pretrained(model, torch_dtype=dtype)

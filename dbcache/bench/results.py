@@ -1,0 +1,193 @@
+"""The contents of results.json: what was measured, and the summaries that follow from it."""
+
+import hashlib
+from pathlib import Path
+from statistics import fmean, median
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, computed_field
+
+from dbcache.bench.metrics import Score
+
+UNCACHED, DBCACHE = "uncached", "dbcache"
+GATE_PSNR, GATE_SSIM = 28.0, 0.94  # where one Wan2.2 deployment calls two videos the same
+
+
+class Work(BaseModel):
+    """What ran in one generation."""
+
+    per_step: list[int]  # multiply-adds inside the blocks
+    steps: dict[str, int]  # of each expert
+    passes: int  # calls of an expert
+
+
+class Sample(Score):
+    """One call under one setting, against the same call uncached."""
+
+    work: int
+    uncached_work: int
+    perceptual: float | None = None
+    cache_bytes: int | None = None
+
+
+class Clock(BaseModel):
+    """One timed generation, in seconds."""
+
+    loop: float
+    total: float
+    stages: dict[str, float]
+    steps: int
+    peak_bytes: int | None
+
+
+class Timing(Clock):
+    """A timed generation, and the uncached one of the same round."""
+
+    uncached_loop: float
+    uncached_total: float
+
+
+class Spread(BaseModel):
+    median: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, values: list[float]) -> Self:
+        return cls(median=median(values), low=min(values), high=max(values))
+
+    def __str__(self) -> str:
+        return f"{self.median:.2f}x" + (f" ({self.low:.2f}-{self.high:.2f})" if self.low < self.high else "")
+
+
+class Quality(BaseModel):
+    """Means over the calls, and the worst of them."""
+
+    counted_speedup: float
+    psnr: float
+    ssim: float
+    worst_psnr: float
+    worst_ssim: float
+    worst_call: int
+    worst_frame_psnr: float
+    flicker: float | None
+    perceptual: float | None
+    cache_bytes: int | None
+
+
+class Speed(BaseModel):
+    """Medians over the rounds."""
+
+    loop_speedup: Spread
+    total_speedup: Spread
+    seconds_per_step: float
+    stages: dict[str, float]
+    peak_bytes: int | None
+
+
+class Row(BaseModel):
+    """One setting of one method."""
+
+    method: str
+    name: str
+    default_warmup: bool = True
+    python: str | None = None
+    environment: dict[str, str] = {}
+    error: str | None = None
+    timeline: str = ""
+    samples: dict[int, Sample] = {}
+    timings: list[Timing] = []
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def status(self) -> str:
+        if self.error or not self.samples:
+            return self.error or "not run"
+        skipped = any(each.work < each.uncached_work for each in self.samples.values())
+        return "ok" if skipped or self.method == UNCACHED else "skips nothing"
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def quality(self) -> Quality | None:
+        if self.error or not (samples := list(self.samples.values())):
+            return None
+
+        def known(name: str) -> list[Any]:
+            return [value for each in samples if (value := getattr(each, name)) is not None]
+
+        return Quality(
+            counted_speedup=sum(known("uncached_work")) / sum(known("work")),
+            psnr=fmean(known("psnr")),
+            ssim=fmean(known("ssim")),
+            worst_psnr=min(known("psnr")),
+            worst_ssim=min(known("ssim")),
+            worst_call=min(self.samples, key=lambda call: self.samples[call].psnr),
+            worst_frame_psnr=min(known("worst_frame_psnr")),
+            flicker=fmean(known("flicker")) if known("flicker") else None,
+            perceptual=fmean(known("perceptual")) if known("perceptual") else None,
+            cache_bytes=max(known("cache_bytes"), default=None),
+        )
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def speed(self) -> Speed | None:
+        if self.error or not (rounds := self.timings):
+            return None
+        return Speed(
+            loop_speedup=Spread.of([each.uncached_loop / each.loop for each in rounds]),
+            total_speedup=Spread.of([each.uncached_total / each.total for each in rounds]),
+            seconds_per_step=median(each.loop / each.steps for each in rounds),
+            stages={name: median(each.stages.get(name, 0) for each in rounds) for name in rounds[0].stages},
+            peak_bytes=max(each.peak_bytes or 0 for each in rounds) or None,
+        )
+
+    def passes(self, min_psnr: float | None = GATE_PSNR, min_ssim: float | None = GATE_SSIM) -> bool:
+        """Whether every call holds both floors."""
+        if (quality := self.quality) is None:
+            return False
+        floors = ((quality.worst_psnr, min_psnr), (quality.worst_ssim, min_ssim))
+        return all(floor is None or value >= floor for value, floor in floors)
+
+
+class Results(BaseModel):
+    version: Literal[1] = 1
+    model: dict[str, str]
+    calls: list[dict[str, Any]]
+    packages: dict[str, str]
+    hardware: dict[str, str]
+    code: str  # a digest of the cache's source
+    loops: dict[int, Work] = {}  # of each call, uncached
+    rows: list[Row] = []
+
+    @classmethod
+    def load(cls, path: str | Path) -> Self:
+        return cls.model_validate_json(Path(path).read_bytes())
+
+    def save(self, path: Path) -> None:
+        """An interruption leaves the old file or the new one, never half of one."""
+        partial = path.with_suffix(".partial")
+        partial.write_text(self.model_dump_json(indent=1), encoding="utf-8")
+        partial.replace(path)
+
+    def of(self, method: str) -> list[Row]:
+        return [row for row in self.rows if row.method == method]
+
+    def find(self, method: str, name: str) -> Row | None:
+        return next((row for row in self.of(method) if row.name == name), None)
+
+    @property
+    def peers(self) -> list[str]:
+        return list(dict.fromkeys(row.method for row in self.rows if row.method not in (UNCACHED, DBCACHE)))
+
+    def label(self, index: int) -> str:
+        """A call's prompt, where it has one."""
+        return str(self.calls[index].get("prompt", f"call {index + 1}"))
+
+    def frames_file(self, out: Path, name: str, suffix: str) -> Path:
+        """Where this run keeps a reference or a preview. No other run's file has the same name."""
+        run = self.model_dump_json(include={"model", "calls"}) + self.packages.get("diffusers", "")
+        return out / "frames" / (digest(f"{run}{name}".encode()) + suffix)
+
+
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:12]

@@ -1,0 +1,137 @@
+"""Decide which results in an output folder still hold for this run."""
+
+import json
+import os
+import platform
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from importlib import metadata
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from dbcache.bench.measure import is_compiled
+from dbcache.bench.pipelines import Call
+from dbcache.bench.results import DBCACHE, Results, digest
+from dbcache.bench.ulysses import world_size
+
+PACKAGES = ("torch", "diffusers", "transformers", "cache-dit", "dbcache-dit")
+
+
+def open_results(out: Path, pipe: Any, calls: Sequence[Call], tell: Callable[[str], None]) -> Results:
+    """Empty results for this run, or the folder's where they are of the same model, calls and versions."""
+    new = Results(
+        model=_describe_model(pipe),
+        calls=[_describe(call) for call in calls],
+        packages=_versions(),
+        hardware=_describe_hardware(pipe),
+        code=_code_digest(),
+    )
+    if not (path := out / "results.json").exists():
+        return new
+    try:
+        old = Results.load(path)
+        reason = _difference(old, new)
+    except ValueError:
+        reason = "is not a results file of this version"
+    if reason:
+        aside = next(name for n in count(1) if not (name := out / f"results.{n}.json").exists())
+        path.rename(aside)
+        tell(f"{path} {reason}. Starting afresh; it is now {aside.name}.")
+        return new
+    if old.code != new.code and old.of(DBCACHE):
+        tell("dbcache has changed, so its rows run again.")
+        old.rows = [row for row in old.rows if row.method != DBCACHE]
+    if old.hardware != new.hardware and any(row.timings for row in old.rows):
+        tell("The hardware, threads or compilation differ, so the timings run again.")
+        for row in old.rows:
+            row.timings = []
+    tell(f"Resuming from {path}.")
+    return new.model_copy(update={"rows": old.rows, "loops": old.loops})
+
+
+def _difference(old: Results, new: Results) -> str | None:
+    for name in {**old.model, **new.model}:
+        if old.model.get(name) != new.model.get(name):
+            return f"is of another model ({name})"
+    for name in old.packages.keys() & new.packages.keys() - {"dbcache-dit"}:
+        if old.packages[name] != new.packages[name]:
+            return f"was made with {name} {old.packages[name]}, not {new.packages[name]}"
+    return "is of other prompts, seeds or arguments" if old.calls != new.calls else None
+
+
+def _describe_model(pipe: Any) -> dict[str, str]:
+    parts = sorted(pipe.components.items())
+    weights = [p for _, part in parts if isinstance(part, torch.nn.Module) for p in part.parameters()]
+    configs = [getattr(pipe.components.get("scheduler"), "config", {}), pipe.config]
+    # Component entries and private keys say where things were loaded from, and not what they do.
+    settings = [{k: v for k, v in c.items() if k[0] != "_" and k not in pipe.components} for c in configs]
+    return {
+        "pipeline": type(pipe).__name__,
+        "source": Path(pipe.config.get("_name_or_path", "")).name,
+        "scheduler": type(pipe.scheduler).__name__,
+        "dtype": ", ".join(sorted({str(weight.dtype).removeprefix("torch.") for weight in weights})),
+        "device": pipe._execution_device.type,
+        "ranks": str(world_size()),
+        "settings": digest(json.dumps(settings, sort_keys=True, default=str).encode()),
+        "weights": digest(b"".join(map(_sample, weights))),
+    }
+
+
+def _sample(weight: torch.Tensor) -> bytes:
+    """Enough to tell two checkpoints apart. Offloaded, sharded and packed weights give their shape."""
+    if weight.is_meta or type(weight.data) is not torch.Tensor:
+        return str(weight.shape).encode()
+    return weight.detach().flatten()[:16].cpu().float().numpy().tobytes()
+
+
+def _describe(value: Any) -> Any:
+    """A call's arguments as JSON, with a digest for what is large."""
+    if isinstance(value, Mapping):
+        return {str(name): _describe(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_describe(item) for item in value]
+    if isinstance(value, torch.Generator):
+        unused = torch.Generator(value.device).manual_seed(value.initial_seed()).get_state()
+        state = value.get_state()
+        return f"seed {value.initial_seed()}" if torch.equal(state, unused) else _describe(state)
+    if isinstance(value, torch.Tensor | np.ndarray | Image.Image):
+        array = value.detach().cpu().float().numpy() if isinstance(value, torch.Tensor) else np.asarray(value)
+        return f"{'x'.join(map(str, array.shape))} {digest(array.tobytes())}"
+    if value is None or isinstance(value, str | int | float):
+        return value
+    return getattr(value, "__qualname__", type(value).__name__)
+
+
+def _describe_hardware(pipe: Any) -> dict[str, str]:
+    processor = platform.processor() or platform.machine()
+    with suppress(OSError):
+        if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+            processor = found[1]
+    hardware = {"cpu": processor, "cores": str(os.cpu_count()), "threads": str(torch.get_num_threads())}
+    if (device := pipe._execution_device).type == "cuda":
+        hardware["gpu"] = torch.cuda.get_device_name(device)
+    parts = [part for part in pipe.components.values() if isinstance(part, torch.nn.Module)]
+    offloaded = any(hasattr(part, "_hf_hook") or part.device.type != device.type for part in parts)
+    modes = {"compiled": is_compiled(pipe), "offloaded": offloaded}
+    return hardware | {"system": platform.system()} | {name: "yes" for name, on in modes.items() if on}
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": ".".join(platform.python_version_tuple()[:2])}
+    for name in PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
+
+
+def _code_digest() -> str:
+    """The version number alone would miss a change in a clone."""
+    root = Path(__file__).parents[1]
+    files = [p for p in root.rglob("*.py") if p.relative_to(root).parts[0] not in ("bench", "cli", "demo")]
+    return digest(b"".join(path.read_bytes() for path in sorted(files)))

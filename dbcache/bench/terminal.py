@@ -1,0 +1,63 @@
+"""Progress and tables in the terminal."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from datetime import timedelta
+
+from rich import box, progress
+from rich.console import Console
+from rich.table import Column, Table
+
+from dbcache.bench import tables
+from dbcache.bench.methods import Setting
+from dbcache.bench.results import Results
+
+
+def work_through(
+    console: Console, phase: str, jobs: Sequence[tuple[Setting, int]], do: Callable[[Setting, int], object]
+) -> None:
+    """Run the jobs under a bar with the time left; a log gets a line every few seconds instead."""
+    text = progress.TextColumn("{task.description}", markup=False)
+    # No refresh thread: it would take turns with the run that is being timed.
+    bar = progress.Progress(progress.BarColumn(20), text, console=console, auto_refresh=False, transient=True)
+    task, start, logged = bar.add_task("", total=len(jobs)), time.monotonic(), -float("inf")
+    with bar if console.is_terminal else nullcontext():
+        for done, (setting, index) in enumerate(jobs):
+            elapsed = time.monotonic() - start
+            left = f", {timedelta(seconds=round(elapsed / done * (len(jobs) - done)))} left" if done else ""
+            line = f"{phase} {done + 1}/{len(jobs)}{left}: {setting.method} {setting.name}".strip()
+            bar.update(task, completed=done, description=line, refresh=True)
+            if not console.is_terminal and elapsed - logged > 5:
+                logged = elapsed
+                console.print(line, soft_wrap=True)
+            do(setting, index)
+
+
+def show(console: Console, results: Results) -> None:
+    rows = tables.notable(results)
+    main = tables.main_table([row for row in rows if row.quality], results)
+    speed = ("setting", "loop, wall-clock", "end to end", "blocks, counted")
+    quality = ["setting", *(name for name in tables.columns(main) if name not in (*speed, "note"))]
+    stages = tables.stage_table(results)
+    for heading, table, names in (
+        ("Stages and memory", stages, tables.columns(stages)),
+        ("Speedup: median (range)", main, [name for name in tables.columns(main) if name in speed]),
+        ("Quality against the uncached run", main, quality),
+    ):
+        if table:
+            console.print(_draw(heading, table, names))
+    for row in rows:
+        if row.status != "ok":
+            console.print(f"{tables.title(row)}: {row.status}", soft_wrap=True)
+    console.print(tables.verdict(results), soft_wrap=True)
+
+
+def _draw(heading: str, table: tables.Table, names: list[str]) -> Table:
+    columns = [
+        Column(name, justify="left" if name == "setting" else "right", overflow="fold") for name in names
+    ]
+    drawn = Table(*columns, title=heading, title_justify="left", box=box.SIMPLE_HEAD, padding=0)
+    for cells in table:
+        drawn.add_row(*(cells.get(name, "") for name in names))
+    return drawn

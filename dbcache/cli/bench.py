@@ -1,0 +1,90 @@
+"""`dbcache bench`: what the cache gains and costs on a model."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from dbcache.cli import options
+
+
+class Redo(StrEnum):
+    timings = "timings"
+    dbcache = "dbcache"
+    peers = "peers"
+
+
+def bench(
+    model: options.Model = None,
+    config: Annotated[
+        list[str] | None,
+        Option(help="Settings such as 'threshold=0.3 payback=true', or a config file. Repeatable."),
+    ] = None,
+    peers: Annotated[bool, Option("--peers", help="Also sweep fewer steps and the other caches.")] = False,
+    quick: Annotated[bool, Option("--quick", help="Fewer prompts, settings and repeats.")] = False,
+    out: Annotated[Path, Option(help="The folder for the results; a run there resumes.")] = Path(
+        "dbcache-bench"
+    ),
+    repeats: Annotated[int | None, Option(min=0, help="Timed rounds.", show_default="3; 2 if quick")] = None,
+    perceptual: Annotated[bool, Option("--perceptual", help="Also measure a DINOv2 distance.")] = False,
+    redo: Annotated[list[Redo] | None, Option(help="Run this part of the folder's results again.")] = None,
+    min_psnr: options.MinPsnr = None,
+    min_ssim: options.MinSsim = None,
+    prompts: options.Prompts = None,
+    seeds: options.Seeds = "0",
+    image: options.Image = None,
+    steps: options.Steps = None,
+    size: options.Size = None,
+    frames: options.Frames = None,
+    arguments: options.Arguments = None,
+    pipeline: options.Pipeline = None,
+    dtype: options.Dtype = None,
+    device: options.Device = None,
+    offload: options.Offload = None,
+    compile: options.Compile = False,
+    ulysses: options.Ulysses = 1,
+) -> None:
+    """Measure speedup and quality against the uncached model. Exits 1 if a config misses a floor."""
+    configs = [options.read_config(text) for text in config or ()]
+    texts, numbers = options.read_prompts(prompts) if prompts else None, options.read_seeds(seeds)
+    shared = options.read_arguments(steps, size, frames, image, arguments)
+    out = options.make_folder(out)
+
+    from dbcache.bench import methods, pipelines, run
+    from dbcache.bench.ulysses import is_main, leave
+
+    pipe = pipelines.load_pipeline(
+        model,
+        pipeline=pipeline,
+        dtype=dtype,
+        device=device,
+        offload=offload,
+        compile=compile,
+        ulysses=ulysses,
+    )
+    calls = pipelines.make_calls(
+        texts or pipelines.default_prompts(model)[: 2 if quick else None], numbers, **shared
+    )
+    chosen = configs or (methods.QUICK if quick else methods.LADDER)
+    results = run(
+        pipe,
+        calls,
+        chosen,
+        out=out,
+        peers="quick" if peers and quick else peers,
+        repeats=repeats if repeats is not None else 2 if quick else 3,
+        perceptual=perceptual,
+        redo=[part.value for part in redo or ()],  # type: ignore[misc]
+    )
+    names = {methods.ours(each).name for each in chosen}  # the folder may hold other runs' configs too
+    rows = [row for row in results.of("dbcache") if row.name in names]
+    gated = min_psnr is not None or min_ssim is not None
+    misses = [row for row in rows if gated and not row.passes(min_psnr, min_ssim)]
+    for row in misses if is_main() else ():
+        worst = row.quality and f"PSNR {row.quality.worst_psnr:.2f} dB, SSIM {row.quality.worst_ssim:.4f}"
+        typer.echo(f"dbcache: {row.name} misses a floor: {worst or row.status}", err=True)
+    leave()
+    if misses or not any(row.quality for row in rows):
+        raise typer.Exit(1)

@@ -1,0 +1,141 @@
+"""The options that commands share, and the readers of their values. Nothing here imports torch."""
+
+import ast
+import json
+import math
+import os
+import re
+import tempfile
+from contextlib import suppress
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from dbcache.config import DBCacheConfig
+from dbcache.textfile import read_text
+
+MAX_PROMPT_BYTES = 1024 * 1024
+
+
+class Precision(StrEnum):
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+
+
+class Offloading(StrEnum):
+    model = "model"
+    sequential = "sequential"
+    group = "group"
+
+
+def _floor(value: float | None) -> float | None:
+    if value is not None and not math.isfinite(value):
+        raise ValueError(f"a floor must be a finite number, not {value}")
+    return value
+
+
+_CALLS, _LOADING = "What to generate", "How to load the model"
+
+Model = Annotated[
+    str | None,
+    Argument(help="A Hub id or a folder of a diffusers pipeline.", show_default="the bundled model"),
+]
+Prompts = Annotated[Path | None, Option(help="A text file with one prompt a line.", rich_help_panel=_CALLS)]
+Seeds = Annotated[str, Option(help="Each prompt runs with each, such as 0,1,2.", rich_help_panel=_CALLS)]
+Image = Annotated[Path | None, Option(help="The input of an image-to-video model.", rich_help_panel=_CALLS)]
+Steps = Annotated[int | None, Option(min=1, help="Denoising steps.", rich_help_panel=_CALLS)]
+Size = Annotated[str | None, Option(help="WIDTHxHEIGHT, such as 832x480.", rich_help_panel=_CALLS)]
+Frames = Annotated[int | None, Option(min=1, help="Frames of a video.", rich_help_panel=_CALLS)]
+Arguments = Annotated[
+    list[str] | None,
+    Option("--arg", help="Any other argument, such as guidance_scale=5. Repeatable.", rich_help_panel=_CALLS),
+]
+Pipeline = Annotated[
+    str | None, Option(help="A diffusers class, in place of the checkpoint's own.", rich_help_panel=_LOADING)
+]
+Dtype = Annotated[Precision | None, Option(show_default="bfloat16; float32 on CPU", rich_help_panel=_LOADING)]
+Device = Annotated[str | None, Option(show_default="a GPU if there is one", rich_help_panel=_LOADING)]
+Offload = Annotated[Offloading | None, Option(help="Keep idle weights on the CPU.", rich_help_panel=_LOADING)]
+Compile = Annotated[bool, Option("--compile", help="Compile the blocks.", rich_help_panel=_LOADING)]
+Ulysses = Annotated[int, Option(min=1, help="Shard over this many torchrun ranks.", rich_help_panel=_LOADING)]
+MinPsnr = Annotated[float | None, Option(callback=_floor, help="The lowest PSNR to accept, in dB.")]
+MinSsim = Annotated[float | None, Option(max=1, callback=_floor, help="The lowest SSIM to accept.")]
+
+
+def read_prompts(path: Path) -> list[str]:
+    """One prompt a line; blank lines and repeats are dropped."""
+    prompts = [line.strip() for line in read_text(path, MAX_PROMPT_BYTES).split("\n")]
+    if not any(prompts):
+        raise ValueError(f"{path} holds no prompts: write one on each line")
+    return list(dict.fromkeys(filter(None, prompts)))
+
+
+def read_seeds(text: str) -> list[int]:
+    words = text.replace(",", " ").split()
+    if not words or not all(re.fullmatch("[0-9]{1,18}", word) for word in words):
+        raise ValueError(f"--seeds is {text!r}: give whole numbers, such as 0,1,2")
+    return list(dict.fromkeys(map(int, words)))
+
+
+def read_arguments(
+    steps: int | None, size: str | None, frames: int | None, image: Path | None, extra: list[str] | None
+) -> dict[str, Any]:
+    """The keyword arguments that every call shares."""
+    arguments: dict[str, Any] = {"num_inference_steps": steps, "num_frames": frames}
+    if size is not None:
+        if not (sides := re.fullmatch(r"([1-9][0-9]*)(?:\s*[xX*\u00d7]\s*([1-9][0-9]*))?", size.strip())):
+            raise ValueError(f"--size is {size!r}: give WIDTHxHEIGHT, such as 832x480")
+        arguments |= {"width": int(sides[1]), "height": int(sides[2] or sides[1])}
+    if image is not None:
+        import PIL.Image
+        import PIL.ImageOps
+
+        with PIL.Image.open(image.expanduser()) as opened:
+            arguments["image"] = PIL.ImageOps.exif_transpose(opened).convert("RGB")
+    for pair in extra or ():
+        name, equals, value = pair.partition("=")
+        if not equals or not name.isidentifier():
+            raise ValueError(f"--arg is {pair!r}: give NAME=VALUE, such as guidance_scale=5")
+        if name in ("prompt", "generator", "output_type"):
+            raise ValueError(f"--arg cannot set {name}: the command does, from --prompts and --seeds")
+        arguments[name] = _literal(value)
+    return {name: value for name, value in arguments.items() if value is not None}
+
+
+def read_config(text: str) -> DBCacheConfig:
+    """A config file, "defaults", or settings such as "threshold=0.3 secondary_warmup=2"."""
+    if text.strip().lower() in ("default", "defaults"):
+        return DBCacheConfig()
+    if "=" not in text or os.path.isfile(text):  # noqa: PTH113 (Path.is_file fails on a long text)
+        return DBCacheConfig.from_file(text)
+    # A comma parts two settings only before a name, since the bins of a mask hold commas too.
+    before, *words = re.split(r"(?:^|[\s,;]+)([A-Za-z_][\w.]*)\s*=\s*", text.strip())
+    if before:
+        raise ValueError(f"--config is {text!r}: give a file, or settings such as 'threshold=0.3 warmup=2'")
+    settings: dict[str, Any] = {}
+    for key, value in zip(words[::2], words[1::2], strict=True):
+        name = re.sub("^secondary[_.]", "", key)
+        (settings if name == key else settings.setdefault("secondary", {}))[name] = value
+    return DBCacheConfig.model_validate(settings)
+
+
+def make_folder(folder: Path) -> Path:
+    """Create an output folder, and prove that it can be written to."""
+    try:
+        (folder := folder.expanduser()).mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise ValueError(
+            f"cannot write to the folder {folder} ({error.strerror}): choose another --out"
+        ) from None
+    return folder
+
+
+def _literal(text: str) -> Any:
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError):
+            return parse(text)
+    return text
