@@ -1,0 +1,24 @@
+"""Faster diffusion transformers, by not recomputing what barely changed since the last denoising step.
+
+cache = enable_cache(pipe, DBCacheConfig(speedup=3))
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from dbcache.config import DBCacheConfig
+from dbcache.profile import Profile
+
+if TYPE_CHECKING:
+    from dbcache.api import disable_cache, enable_cache
+
+__all__ = ["DBCacheConfig", "Profile", "disable_cache", "enable_cache"]
+
+# These need torch, which reading settings should not wait for.
+_LAZY = {"enable_cache": "api", "disable_cache": "api"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'dbcache' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"dbcache.{_LAZY[name]}"), name)

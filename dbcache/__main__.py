@@ -1,0 +1,3 @@
+from dbcache.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""All that knows diffusers, torch's sharding, or a model family."""

@@ -1,0 +1,156 @@
+"""Finding a pipeline's experts and their blocks, and checking that they can be cached."""
+
+import functools
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from dbcache.adapters import private
+from dbcache.adapters.quirks import Quirk, quirk_of
+from dbcache.config import DBCacheConfig
+
+_SHOW_BLOCKS = "enable_cache(model, config, blocks=model.my_blocks)"
+
+
+@dataclass(frozen=True)
+class Expert:
+    """One denoiser, as a request needs to know it. It does not keep the model alive."""
+
+    name: str
+    rank: int  # 0 takes the main settings, and 1 the secondary ones
+    quirk: Quirk
+    parameters: tuple[str, ...]
+    positions: Mapping[int, int]  # of each block, by its id
+    patch: tuple[int, ...] | None  # input channels, then the patch's size along each axis
+
+    @property
+    def size(self) -> int:
+        return len(self.positions)
+
+
+def find_experts(target: Any) -> dict[str, nn.Module]:
+    """The denoisers of a pipeline, a list of experts or a bare model, by name."""
+    if isinstance(target, list | tuple):
+        found = {"transformer" if i == 0 else f"transformer_{i + 1}": model for i, model in enumerate(target)}
+    elif isinstance(target, nn.Module):
+        found = {"transformer": target}
+    else:
+        members = getattr(target, "__dict__", {})
+        found = {name: members[name] for name in sorted(members) if "transformer" in name.split("_")}
+    experts = {name: model for name, model in found.items() if isinstance(model, nn.Module)}
+    if not experts:
+        raise TypeError(
+            f"{type(target).__name__} has no transformer to cache. Pass a pipeline with a `transformer`, or a model "
+            f"and its blocks: {_SHOW_BLOCKS}. UNets have no stack of like blocks, and cannot be cached."
+        )
+    return experts
+
+
+def block_paths(model: nn.Module, blocks: Any) -> list[str]:
+    """The paths within `model` of what a user gave as `blocks=`: names, modules, or lists of either."""
+    if isinstance(blocks, str):
+        return [blocks]
+    paths = {module: path for path, module in private.uncompiled(model).named_modules()}
+    if isinstance(blocks, nn.Module) and blocks in paths:
+        return [paths[blocks]]
+    if isinstance(blocks, list | tuple | nn.ModuleList | nn.Sequential):
+        return [path for block in blocks for path in block_paths(model, block)]
+    if isinstance(blocks, nn.Module):
+        return []  # another expert's
+    raise TypeError(f"blocks= takes modules, their names, or lists of them, not {blocks!r}: {_SHOW_BLOCKS}")
+
+
+def find_blocks(model: nn.Module, paths: Sequence[str] | None = None) -> list[nn.Module]:
+    """The model's blocks in the order in which they run, across consecutive lists."""
+    model = private.uncompiled(model)
+    name, quirk = type(model).__name__, quirk_of(model)
+    if paths is None:
+        if quirk.refused:
+            raise ValueError(f"{name} cannot be cached: {quirk.refused}")
+        paths = [path for path in quirk.lists if isinstance(getattr(model, path, None), nn.ModuleList)]
+    blocks: list[nn.Module] = []
+    for path in paths:
+        try:
+            module = model.get_submodule(path)
+        except AttributeError:
+            raise ValueError(f"blocks= names {path!r}, which {name} does not have: {_SHOW_BLOCKS}") from None
+        blocks += (
+            module.children()
+            if isinstance(module, nn.ModuleList | nn.Sequential | nn.ModuleDict)
+            else [module]
+        )
+    if not blocks:
+        raise ValueError(
+            f"found no list of blocks in {name}. If it is a transformer, name them: {_SHOW_BLOCKS}"
+        )
+    return blocks
+
+
+def describe(name: str, model: nn.Module, blocks: list[nn.Module], config: DBCacheConfig) -> Expert:
+    """Raises if the model cannot be cached with these settings."""
+    model = private.uncompiled(model)
+    expert = Expert(
+        name=name,
+        rank=int(name[-1].isdigit()),
+        quirk=quirk_of(model),
+        parameters=parameters_of(model),
+        positions={id(block): position for position, block in enumerate(blocks)},
+        patch=_patch_of(model),
+    )
+    if not config.enabled:
+        return expert
+    if mend := private.other_cache(model, blocks):
+        raise ValueError(f"{name} already has a cache, and two cannot work together. {mend}.")
+    if config.speedup is None:
+        own = config.for_expert(expert.rank)
+        if own.fn + own.bn >= expert.size:
+            raise ValueError(
+                f"fn={own.fn} and bn={own.bn} leave no block to skip: {name} has {expert.size} blocks, "
+                f"so fn + bn must be at most {expert.size - 1}"
+            )
+        if expert.quirk.long_skips and own.bn > own.fn:
+            raise ValueError(
+                f"bn={own.bn} is above fn={own.fn}, but the last blocks of {type(model).__name__} read the outputs "
+                "of its first: lower bn or raise fn"
+            )
+    return expert
+
+
+def check_latent(expert: Expert, latent: Tensor | None) -> None:
+    """The patch embedding silently drops what doesn't fill a patch, and the scheduler fails a whole step later."""
+    if expert.patch is None or latent is None:
+        return
+    (channels, *patch), size = expert.patch, tuple(latent.shape[2:])
+    if len(size) != len(patch) or latent.shape[1] != channels:
+        return
+    below = tuple(max(n // p, 1) * p for n, p in zip(size, patch, strict=True))
+    if below != size:
+        above = tuple(-(-n // p) * p for n, p in zip(size, patch, strict=True))
+        raise ValueError(
+            f"the latent is {_by(size)}, which does not divide into patches of {_by(patch)}. The nearest sizes that "
+            f"work are {_by(below)} and {_by(above)}: change the height, width or frames to give one of them"
+        )
+
+
+def parameters_of(module: nn.Module) -> tuple[str, ...]:
+    return _parameters(type(private.uncompiled(module)).forward)
+
+
+@functools.cache
+def _parameters(forward: Any) -> tuple[str, ...]:
+    parameters = list(inspect.signature(forward).parameters.values())[1:]
+    return tuple(p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
+
+
+def _patch_of(model: nn.Module) -> tuple[int, ...] | None:
+    if not hasattr(getattr(model, "config", None), "patch_size"):
+        return None
+    conv = next((module for module in model.modules() if isinstance(module, nn.Conv2d | nn.Conv3d)), None)
+    return (conv.in_channels, *conv.stride) if conv is not None and conv.kernel_size == conv.stride else None
+
+
+def _by(size: Sequence[int]) -> str:
+    return " x ".join(map(str, size))

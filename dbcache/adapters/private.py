@@ -1,0 +1,72 @@
+"""Every private attribute that we read from diffusers, torch and cache-dit. A missing one is a clear error."""
+
+from importlib.metadata import version
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+
+_DIFFUSERS_CACHE_HOOKS = ("_cache", "fbc_", "pyramid_attention_broadcast")
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The module inside what `torch.compile` returned."""
+    return module._modules.get("_orig_mod") or module
+
+
+def other_cache(model: nn.Module, blocks: list[nn.Module]) -> str | None:
+    """How to switch off another cache that is on, if one is."""
+    if getattr(model, "_is_cached", False):
+        return "cache-dit is on: call cache_dit.disable_cache(pipe) first"
+    names = (name for module in (model, *blocks) for name in _diffusers_hooks(module))
+    if getattr(model, "is_cache_enabled", False) or any(
+        mark in name for name in names for mark in _DIFFUSERS_CACHE_HOOKS
+    ):
+        return "one of diffusers' caches is on: call the transformer's disable_cache() first"
+    return None
+
+
+def offload_group(block: nn.Module) -> Any:
+    """The group of blocks that diffusers brings onto the device together with this one, or None."""
+    hook = _diffusers_hooks(block).get("group_offloading")
+    if hook is None:
+        return None
+    group = _read(hook, "group")
+    for name in ("onload_leader", "onload_self", "stream", "onload_", "offload_"):
+        _read(group, name)
+    return group
+
+
+def context_parallel_group(model: nn.Module) -> dist.ProcessGroup | None:
+    """The ranks that split the tokens: Ulysses, ring, or both."""
+    config = _read(model, "_parallel_config") if hasattr(model, "enable_parallelism") else None
+    if config is None or (context := _read(config, "context_parallel_config")) is None:
+        return None
+    group: dist.ProcessGroup = _read(context, "_flattened_mesh").get_group()
+    return group
+
+
+def fsdp_groups(module: nn.Module) -> list[dist.ProcessGroup]:
+    """The ranks over which FSDP2 shards this module. Its parameters don't tell while they are gathered."""
+    if not hasattr(module, "set_modules_to_forward_prefetch"):
+        return []
+    state = _read(module, "_get_fsdp_state", "torch")()
+    plural = hasattr(state, "_fsdp_param_groups")
+    shards = state._fsdp_param_groups if plural else [_read(state, "_fsdp_param_group", "torch")]
+    meshes = [_read(shard, "mesh_info", "torch") for shard in shards if shard is not None]
+    return [_read(mesh, "shard_process_group", "torch") for mesh in meshes if mesh.shard_mesh_dim is not None]
+
+
+def _diffusers_hooks(module: nn.Module) -> dict[str, Any]:
+    registry = vars(module).get("_diffusers_hook")
+    return {} if registry is None else dict(_read(registry, "hooks"))
+
+
+def _read(owner: Any, name: str, package: str = "diffusers") -> Any:
+    try:
+        return getattr(owner, name)
+    except AttributeError:
+        raise RuntimeError(
+            f"dbcache needs {type(owner).__name__}.{name}, which {package} {version(package)} does not have. "
+            f"Upgrade dbcache, or install a {package} release that its README names."
+        ) from None

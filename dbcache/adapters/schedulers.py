@@ -1,0 +1,72 @@
+"""Reading requests and steps from a diffusers scheduler."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+_TIMESTEP_NAMES = ("timestep", "timesteps", "t", "time")
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The steps that a request runs. Where the user marks the steps, only their number is known."""
+
+    steps: int
+    scheduler: Any = None
+    begin: int = 0  # where the first step lies in the scheduler's timesteps
+    boundary: float | None = None  # the timestep below which the second expert takes over
+
+    def switch(self) -> int | None:
+        """The second expert's first step, if the pipeline tells."""
+        if self.boundary is None:
+            return None
+        timesteps = self.scheduler.timesteps[self.begin :].tolist()
+        return next((step for step, timestep in enumerate(timesteps) if timestep < self.boundary), self.steps)
+
+
+def check_scheduler(scheduler: Any) -> None:
+    if not (hasattr(scheduler, "step") and hasattr(scheduler, "set_timesteps")):
+        raise TypeError(
+            f"scheduler= needs a diffusers scheduler, not {type(scheduler).__name__}. Without one, mark the steps: "
+            "`with cache.request(steps=n):` and `cache.step(i)`"
+        )
+
+
+def read_schedule(scheduler: Any, pipe: Any, begin: int | None) -> Schedule | None:
+    """None if `set_timesteps` has not been called: a fresh scheduler lists all its training timesteps."""
+    timesteps = getattr(scheduler, "timesteps", None)
+    trained = getattr(getattr(scheduler, "config", None), "num_train_timesteps", None)
+    if timesteps is None or (
+        len(timesteps) == trained and getattr(scheduler, "num_inference_steps", None) is None
+    ):
+        return None
+    if begin is None:
+        begin = getattr(scheduler, "step_index", None) or getattr(scheduler, "begin_index", None) or 0
+    ratio = getattr(getattr(pipe, "config", None), "boundary_ratio", None)
+    boundary = ratio * trained if ratio is not None and trained else None
+    return Schedule(len(timesteps) - begin, scheduler, begin, boundary)
+
+
+def timestep_of(inputs: Mapping[str, Tensor]) -> Tensor | None:
+    return next((inputs[name] for name in _TIMESTEP_NAMES if name in inputs), None)
+
+
+def position_of(scheduler: Any, timestep: Any) -> int | None:
+    """Where `timestep` lies in the schedule, if it is a view of it. That takes no wait for the device."""
+    timesteps = getattr(scheduler, "timesteps", None)
+    if not (isinstance(timestep, Tensor) and isinstance(timesteps, Tensor) and timesteps.ndim == 1):
+        return None
+    if timestep.device != timesteps.device or not timesteps.stride(0) or timesteps.is_meta:
+        return None
+    position = (timestep.data_ptr() - timesteps.data_ptr()) // (
+        timesteps.element_size() * timesteps.stride(0)
+    )
+    return position if 0 <= position < len(timesteps) else None
+
+
+def position_stepped(scheduler: Any, timestep: Any) -> int | None:
+    """The position of the step that the scheduler has just taken."""
+    index = getattr(scheduler, "step_index", None)
+    return index - 1 if isinstance(index, int) and index > 0 else position_of(scheduler, timestep)

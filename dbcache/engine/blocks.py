@@ -1,0 +1,222 @@
+"""One pass through a model's blocks under the threshold rule: probe, decide, skip or run, store."""
+
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dbcache.adapters import offload
+from dbcache.adapters.models import Expert, parameters_of
+from dbcache.config import DBCacheConfig
+from dbcache.distributed import Ranks
+from dbcache.forecast.history import History
+from dbcache.forecast.taylor import taylor_weights
+from dbcache.hooks import Handling
+from dbcache.kernels import probe
+from dbcache.policy import Reason, Verdict, decide_by_probe
+from dbcache.spans import InPlaceWatch, Span, Wiring
+from dbcache.streams import fill, map_tensors, named_tensors, template_of, tensors_of
+
+current_pass: ContextVar["Pass | None"] = ContextVar("dbcache_pass", default=None)
+
+
+def call_block(block: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Handling:
+    """The hook on every block."""
+    current = current_pass.get()
+    if current is None or id(block) not in current.expert.positions:
+        return (yield)
+    return (yield from current.call(block, named_tensors(parameters_of(block), args, kwargs)))
+
+
+@dataclass
+class Stored:
+    """The residuals of one span of the middle blocks, one for each output."""
+
+    wiring: Wiring
+    residuals: list[History]
+
+
+@dataclass
+class Memory:
+    """What one branch keeps from its last computed pass."""
+
+    reference: History = field(default_factory=lambda: History(1))  # the residual of the first `fn` blocks
+    probe_wiring: Wiring | None = None
+    spans: dict[int, Stored] = field(default_factory=dict)  # by the span's first block
+    templates: dict[int, Any] = field(default_factory=dict)  # of each middle block's output
+    watch: InPlaceWatch = field(default_factory=InPlaceWatch)
+
+    @property
+    def nbytes(self) -> int:
+        return self.reference.nbytes + sum(r.nbytes for span in self.spans.values() for r in span.residuals)
+
+
+@dataclass
+class Pass:
+    expert: Expert
+    config: DBCacheConfig
+    memory: Memory
+    ranks: Ranks
+    step: int  # counted from the expert's first
+    verdict: Verdict | None  # None until the probe has decided
+    keeps_reference: bool  # a static mask never looks at it
+    valid_tokens: Callable[[], int] | None
+    blocks_run: int = 0
+    blocks_called: int = 0
+    _probe: Span | None = None
+    _middle: Span | None = None
+    _middle_start: int = 0
+    _forecast: tuple[int, list[Tensor]] | None = None  # the block that will hand it out, and the tensors
+
+    def call(self, block: nn.Module, inputs: dict[str, Tensor]) -> Handling:
+        position = self.expert.positions[id(block)]
+        self.blocks_called += 1
+        if position < self.config.fn:
+            return (yield from self._run_probe_block(position, inputs))
+        if position >= self.expert.size - self.config.bn:
+            self.finish()
+            if self._skipping and position == self.expert.size - self.config.bn:
+                offload.resume_at(block)
+            self.blocks_run += 1
+            return (yield)
+        self._decide()
+        if self._skipping:
+            return self._skip_middle_block(position, block, inputs)
+        return (yield from self._run_middle_block(position, inputs))
+
+    def finish(self) -> None:
+        """Close what is still open, since a model need not call every block."""
+        self._decide()
+        self._store_middle()
+        if self._forecast is not None:
+            raise self._other_blocks()
+
+    @property
+    def _skipping(self) -> bool:
+        return self.verdict is not None and self.verdict.skip
+
+    def _run_probe_block(self, position: int, inputs: dict[str, Tensor]) -> Handling:
+        self.blocks_run += 1
+        if self._skipping or not self.keeps_reference:
+            return (yield)
+        span = self._probe = self._probe or Span(inputs, self.memory.probe_wiring, self.memory.watch)
+        span.before_block()
+        output = yield
+        span.after_block(position, inputs, tensors_of(output))
+        if position == self.config.fn - 1:
+            self._decide()  # now, before the loop adds anything to the output
+        return output
+
+    def _decide(self) -> None:
+        span, self._probe = self._probe, None
+        if span is None:
+            self.verdict = self.verdict or Verdict(False, Reason.NEW_INPUT)
+            return
+        wiring = self.memory.probe_wiring = span.close(self.ranks.localize)
+        main = self.expert.quirk.probe
+        largest = max(range(len(span.outputs)), key=lambda i: span.outputs[i].numel())
+        index = wiring.streams.index(main) if main in wiring.streams else largest
+        after = span.outputs[index]
+        before = self._source(span.first_inputs, wiring.sources[index], after)
+        before = after.new_zeros(()).expand_as(after) if before is None else before.to(after.device)
+        if self.valid_tokens is not None:
+            valid = self.valid_tokens()
+            after, before = after[..., :valid, :], before[..., :valid, :]
+        self.verdict = self.verdict or self._measure(after, before)
+        if not self.verdict.skip:
+            self.memory.reference.record(self.step, after, less=before)
+
+    def _measure(self, after: Tensor, before: Tensor) -> Verdict:
+        """Every rank votes, also one with nothing to compare: it makes all of them compute."""
+        stored = self.memory.reference.values
+        if stored and stored[0].shape == after.shape and self.memory.spans:
+            sums = torch.nn.functional.pad(probe(after, before, stored[0]), (0, 1))
+        else:
+            sums = torch.arange(3, device=after.device).eq(2).float()
+        vote = torch.cat([sums, self.memory.watch.evidence(after.device)])
+        change, previous, must_compute, overwritten = self.ranks.add_up(vote)
+        self.memory.watch.conclude(overwritten)
+        if must_compute:
+            return Verdict(False, Reason.NEW_INPUT)
+        return decide_by_probe(self.config.threshold, change, previous)
+
+    def _run_middle_block(self, position: int, inputs: dict[str, Tensor]) -> Handling:
+        self.blocks_run += 1
+        if self._middle is not None and not self._middle.flows_into(inputs):
+            self._store_middle()
+        if self._middle is None:
+            stored = self.memory.spans.get(position)
+            self._middle = Span(inputs, stored.wiring if stored else None, self.memory.watch)
+            self._middle_start = position
+        span = self._middle
+        span.before_block()
+        output = yield
+        span.after_block(position, inputs, tensors_of(output))
+        if position not in self.memory.templates:
+            self.memory.templates[position] = template_of(output)
+        if position == (span.wiring.last_block if span.wiring else self.expert.size - self.config.bn - 1):
+            self._store_middle()
+        return output
+
+    def _store_middle(self) -> None:
+        span, self._middle = self._middle, None
+        if span is None:
+            return
+        wiring = span.close(self.ranks.localize)
+        stored = self.memory.spans.get(self._middle_start)
+        if stored is None or stored.wiring is not wiring:
+            depth = self.config.taylor_order + 1 if self.config.forecast == "taylor" else 1
+            stored = self.memory.spans[self._middle_start] = Stored(
+                wiring, [History(depth) for _ in span.outputs]
+            )
+        for residual, output, source in zip(stored.residuals, span.outputs, wiring.sources, strict=True):
+            residual.record(self.step, output, less=self._source(span.first_inputs, source, output))
+
+    def _skip_middle_block(self, position: int, block: nn.Module, inputs: dict[str, Tensor]) -> Any:
+        """Form the result at a span's first block, and hand it out at its last.
+
+        What the loop adds in between, such as a ControlNet's signal, is in the residual already, and is dropped.
+        """
+        if position == self.config.fn:
+            offload.stop_before(block)
+        if self._forecast is None and (stored := self.memory.spans.get(position)):
+            self._forecast = stored.wiring.last_block, self._apply(stored, inputs)
+        if self._forecast is None or position not in self.memory.templates:
+            raise self._other_blocks()
+        last_block, tensors = self._forecast
+        if position == last_block:
+            self._forecast = None
+            return fill(self.memory.templates[position], tensors)
+        by_shape = {tensor.shape: tensor for tensor in reversed(inputs.values())}
+
+        def placeholder(like: Tensor) -> Tensor:
+            found = by_shape.get(like.shape)
+            return torch.zeros_like(like, device=tensors[0].device) if found is None else found
+
+        return map_tensors(self.memory.templates[position], placeholder)
+
+    def _apply(self, stored: Stored, inputs: Mapping[str, Tensor]) -> list[Tensor]:
+        return [
+            residual.forecast(
+                taylor_weights(residual.steps, self.step, first_slope=2),
+                plus=self._source(inputs, source, residual.values[0]),
+            )
+            for residual, source in zip(stored.residuals, stored.wiring.sources, strict=True)
+        ]
+
+    def _source(self, inputs: Mapping[str, Tensor], name: str | None, output: Tensor) -> Tensor | None:
+        """The input that an output adds to. An output with none is stored whole."""
+        if name is None:
+            return None
+        if name not in inputs or (part := self.ranks.localize(inputs[name], output)) is None:
+            raise self._other_blocks()
+        return part
+
+    def _other_blocks(self) -> RuntimeError:
+        return RuntimeError(
+            f"{self.expert.name} called its blocks in another way than in the last computed step, on input of the "
+            "same shapes. The threshold rule cannot follow that: use DBCacheConfig(speedup=...) for this model"
+        )

@@ -1,0 +1,136 @@
+"""The hooks on pipelines, models and schedulers. They hold no state: each finds the caller's session."""
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from torch import nn
+
+from dbcache import hooks
+from dbcache.engine.session import Session
+from dbcache.hooks import Handling
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Scope:
+    """A session that the caller opened, by calling a pipeline or with `cache.request`."""
+
+    session: Session
+    models: tuple[nn.Module, ...]
+    watch: Callable[[Any], None]
+
+
+_scopes: ContextVar[tuple[Scope, ...]] = ContextVar("dbcache_scopes", default=())
+_branch_name: ContextVar[str | None] = ContextVar("dbcache_branch_name", default=None)
+_latest_scheduler: ContextVar[int] = ContextVar("dbcache_latest_scheduler", default=0)
+
+pipelines: weakref.WeakKeyDictionary[Any, Callable[[], AbstractContextManager[Any]]] = (
+    weakref.WeakKeyDictionary()
+)
+"""How each enabled pipeline opens a session."""
+
+loops: weakref.WeakKeyDictionary[nn.Module, list[Session]] = weakref.WeakKeyDictionary()
+"""The standing sessions of each bare model, one for each scheduler that it was enabled with."""
+
+
+@contextmanager
+def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+@contextmanager
+def scope(session: Session, models: Iterable[nn.Module]) -> Iterator[None]:
+    """Route this thread's calls of `models` to `session`. The hooks last no longer than that."""
+    with ExitStack() as stack:
+        watched: list[Any] = []
+
+        def watch(scheduler: Any) -> None:
+            if scheduler is not None and not any(scheduler is other for other in watched):
+                watched.append(scheduler)
+                stack.callback(hook_scheduler(scheduler))
+
+        opened = Scope(session, tuple(models), watch)
+        for model in opened.models:
+            stack.callback(hook_model(model))
+        watch(session.scheduler())
+        stack.enter_context(setting(_scopes, (opened, *_scopes.get())))
+        stack.callback(session.end, completed=False)
+        yield
+
+
+def scope_of(model: nn.Module) -> Scope | None:
+    return next((scope for scope in _scopes.get() if any(model is own for own in scope.models)), None)
+
+
+def hook_pipeline(pipe: Any) -> Callable[[], None]:
+    return hooks.attach(pipe, __call__=_call_pipeline)
+
+
+def hook_model(model: nn.Module) -> Callable[[], None]:
+    return hooks.attach(model, __call__=_call_model, cache_context=_name_branch)
+
+
+def hook_scheduler(scheduler: Any) -> Callable[[], None]:
+    return hooks.attach(scheduler, step=_step_scheduler, set_timesteps=_set_timesteps)
+
+
+def _call_pipeline(pipe: Any, args: list[Any], kwargs: dict[str, Any]) -> Handling:
+    if pipe not in pipelines:
+        return (yield)
+    with pipelines[pipe]():
+        return (yield)
+
+
+def _call_model(model: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Handling:
+    if opened := scope_of(model):
+        session = opened.session
+        opened.watch(session.scheduler())  # a pipeline may replace its scheduler as it runs
+    elif sessions := loops.get(model):
+        own = (session for session in sessions if id(session.scheduler()) == _latest_scheduler.get())
+        session = next(own, sessions[-1])
+    else:
+        return (yield)
+    return (yield from session.on_model_call(model, _branch_name.get(), args, kwargs))
+
+
+def _name_branch(model: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Handling:
+    @contextmanager
+    def named(context: AbstractContextManager[Any]) -> Iterator[Any]:
+        with setting(_branch_name, args[0] if args else kwargs.get("name")), context as value:
+            yield value
+
+    return named((yield))
+
+
+def _set_timesteps(scheduler: Any, args: list[Any], kwargs: dict[str, Any]) -> Handling:
+    _latest_scheduler.set(id(scheduler))
+    for session in _sessions_on(scheduler):
+        session.restart()
+    return (yield)
+
+
+def _step_scheduler(scheduler: Any, args: list[Any], kwargs: dict[str, Any]) -> Handling:
+    def through(sessions: list[Session]) -> Handling:
+        if not sessions:
+            return (yield)
+        return (yield from sessions[0].on_scheduler_step(scheduler, args, kwargs, through(sessions[1:])))
+
+    return through(_sessions_on(scheduler))
+
+
+def _sessions_on(scheduler: Any) -> list[Session]:
+    """More than one only where two experts were enabled apart, with one scheduler."""
+    scoped = [scope.session for scope in _scopes.get() if scope.session.scheduler() is scheduler]
+    standing = (session for sessions in list(loops.values()) for session in sessions)
+    return scoped[:1] or list(
+        dict.fromkeys(session for session in standing if session.scheduler() is scheduler)
+    )

@@ -1,0 +1,88 @@
+"""What a user enabled the cache on. It is looked at anew for each request, so replaced parts are followed."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+
+from dbcache.adapters.models import Expert, block_paths, describe, find_blocks, find_experts
+from dbcache.adapters.parallel import find_ranks
+from dbcache.adapters.schedulers import Schedule
+from dbcache.config import DBCacheConfig
+from dbcache.engine.request import Request, Rule
+from dbcache.engine.threshold import ThresholdRule
+
+
+class Target:
+    """A pipeline, or bare models, held weakly."""
+
+    def __init__(
+        self, target: Any, blocks: Any, group: Any, valid_tokens: int | Callable[[], int] | None
+    ) -> None:
+        experts = find_experts(target)
+        self._is_pipeline = not isinstance(target, nn.Module | list | tuple)
+        if self._is_pipeline and not callable(target):
+            raise TypeError(
+                f"{type(target).__name__} cannot be called, so dbcache cannot see its requests. Pass its models "
+                "instead: enable_cache(model, config, scheduler=..., blocks=...)"
+            )
+        keys = {"pipeline": target} if self._is_pipeline else experts
+        self._keys = {name: weakref.ref(key) for name, key in keys.items()}
+        self._paths = {
+            name: block_paths(model, blocks) for name, model in experts.items() if blocks is not None
+        }
+        self._groups = list(group) if isinstance(group, list | tuple) else [] if group is None else [group]
+        if not all(isinstance(group, dist.ProcessGroup) for group in self._groups):
+            raise TypeError(
+                f"group is {group!r}, but must be a torch.distributed process group that this rank is in, or a "
+                "list of them. From a device mesh, take mesh.get_group(name)"
+            )
+        if not (
+            valid_tokens is None
+            or callable(valid_tokens)
+            or (type(valid_tokens) is int and valid_tokens >= 0)
+        ):
+            raise ValueError(
+                f"valid_tokens is {valid_tokens!r}, but must be a count or a function that gives one"
+            )
+        self._valid_tokens = (lambda: valid_tokens) if isinstance(valid_tokens, int) else valid_tokens
+
+    @property
+    def keys(self) -> list[Any]:
+        """The objects that carry the cache's lasting hooks."""
+        return [reference() for reference in self._keys.values()]
+
+    @property
+    def pipe(self) -> Any:
+        return self.keys[0] if self._is_pipeline else None
+
+    def models(self) -> dict[str, nn.Module]:
+        if self._is_pipeline:
+            return find_experts(self.pipe)
+        return {name: model for name, model in zip(self._keys, self.keys, strict=True) if model is not None}
+
+    def check(self, config: DBCacheConfig) -> None:
+        """Raise if a request with these settings could not run."""
+        self._describe(config)
+
+    def open_request(self, config: DBCacheConfig, schedule: Schedule) -> Request:
+        experts, blocks = self._describe(config)
+        ranks = find_ranks(
+            self.models().values() if config.enabled else (), self._groups if config.enabled else ()
+        )
+
+        def make_rule(request: Request) -> Rule:
+            return ThresholdRule(request, blocks, self._valid_tokens)
+
+        return Request(config, schedule, experts, ranks, make_rule)
+
+    def _describe(self, config: DBCacheConfig) -> tuple[dict[int, Expert], list[nn.Module]]:
+        experts: dict[int, Expert] = {}
+        all_blocks: list[nn.Module] = []
+        for name, model in self.models().items():
+            blocks = find_blocks(model, self._paths.get(name))
+            experts.setdefault(id(model), describe(name, model, blocks, config))
+            all_blocks += blocks
+        return experts, all_blocks

@@ -1,0 +1,135 @@
+"""The threshold rule over one request: masks, warm-up, and the state of each expert's branches."""
+
+import weakref
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from dbcache import hooks
+from dbcache.config import DBCacheConfig
+from dbcache.engine.blocks import Memory, Pass, call_block, current_pass
+from dbcache.engine.request import Call, Request
+from dbcache.hooks import Handling
+from dbcache.masks import fit_mask
+from dbcache.policy import Reason, Verdict, decide_by_schedule, warmup_steps
+from dbcache.streams import tensors_of
+
+
+@dataclass
+class Branch:
+    form: object
+    memory: Memory = field(default_factory=Memory)
+    skipped: int = 0
+    in_a_row: int = 0
+
+
+@dataclass
+class Turn:
+    """An expert's part of the request."""
+
+    config: DBCacheConfig
+    first_step: int
+    mask: tuple[bool, ...]  # over the whole request; empty if there is none
+    warmup: range
+    branches: dict[str, Branch] = field(default_factory=dict)
+
+
+class ThresholdRule:
+    def __init__(
+        self, request: Request, blocks: Iterable[nn.Module], valid_tokens: Callable[[], int] | None
+    ) -> None:
+        self._request, self._valid_tokens = request, valid_tokens
+        self._turns: dict[str, Turn] = {}
+        self._mask = self._fit(request.config, 0)
+        if request.config.secondary_has_mask and (switch := request.schedule.switch()) is not None:
+            self._fit(request.config.for_expert(1), switch)  # a wrong length fails now, not at the switch
+        self._hooks = ExitStack()
+        self._unhooked = [weakref.ref(block) for block in blocks]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(branch.memory.nbytes for turn in self._turns.values() for branch in turn.branches.values())
+
+    def facts(self) -> dict[str, Any]:
+        return {}
+
+    def call(self, call: Call) -> Handling:
+        while self._unhooked:  # here, so that a request that is refused leaves no hook behind
+            self._hooks.callback(hooks.attach(self._unhooked.pop()(), __call__=call_block))
+        request, turn = self._request, self._turn(call)
+        # Taken out while the blocks run, so that a call that fails leaves no half-written state.
+        branch = turn.branches.pop(call.branch, None)
+        verdict = self._decide_by_schedule(turn, branch)
+        if branch is None or branch.form != call.form:
+            # Ranks decide from their history alone whether to vote, since only one of them may see a new shape.
+            if branch is not None and (verdict is not None or request.ranks.group is None):
+                verdict = Verdict(False, Reason.NEW_INPUT)
+            branch = Branch(call.form, skipped=branch.skipped if branch else 0)
+        static = bool(turn.mask) and turn.config.mask_policy == "static"
+        current = Pass(
+            expert=call.expert,
+            config=turn.config,
+            memory=branch.memory,
+            ranks=request.ranks,
+            step=request.clock.step - turn.first_step,
+            verdict=verdict,
+            keeps_reference=not static,
+            valid_tokens=self._valid_tokens,
+        )
+        token = current_pass.set(current)
+        try:
+            output = yield
+        finally:
+            current_pass.reset(token)
+        tensors_of(output)  # refuses types that the rest of the cache could not handle
+        current.finish()
+        assert current.verdict is not None
+        if not branch.memory.spans:
+            raise RuntimeError(
+                f"{call.expert.name} did not call the blocks that dbcache watches, so nothing can be skipped. Name "
+                "the ones that it calls as `block(...)` with blocks=, or use DBCacheConfig(speedup=...)"
+            )
+        branch.memory.watch.collecting = False
+        branch.skipped += current.verdict.skip
+        branch.in_a_row = branch.in_a_row + 1 if current.verdict.skip else 0
+        turn.branches[call.branch] = branch
+        request.record(call, current.verdict, current.blocks_run, current.blocks_called)
+        return output
+
+    def step(self, args: list[Any], kwargs: dict[str, Any], proceed: Handling) -> Handling:
+        return proceed
+
+    def forget(self, expert: str) -> None:
+        self._turns.pop(expert, None)
+
+    def close(self) -> None:
+        self._turns.clear()
+        self._hooks.close()
+
+    def _turn(self, call: Call) -> Turn:
+        if call.expert.name not in self._turns:
+            config, step = self._request.config, self._request.clock.step
+            own = config.for_expert(call.expert.rank)
+            mask = self._fit(own, step) if call.expert.rank and config.secondary_has_mask else self._mask
+            self._turns[call.expert.name] = Turn(own, step, mask, warmup_steps(own, step, mask))
+        return self._turns[call.expert.name]
+
+    def _fit(self, config: DBCacheConfig, first_step: int) -> tuple[bool, ...]:
+        """The config's mask, over the steps from `first_step` on."""
+        mask = fit_mask(config.mask, self._request.schedule.steps - first_step)
+        return (True,) * first_step + mask if mask else ()
+
+    def _decide_by_schedule(self, turn: Turn, branch: Branch | None) -> Verdict | None:
+        if branch is None:
+            return Verdict(False, Reason.FIRST)
+        step = self._request.clock.step
+        return decide_by_schedule(
+            turn.config,
+            warming_up=step in turn.warmup,
+            masked=turn.mask[step] if turn.mask else None,
+            skipped=branch.skipped,
+            in_a_row=branch.in_a_row,
+        )

@@ -1,0 +1,96 @@
+"""The hook registry: intercept methods of one object, and of no other instance of its class.
+
+A hooked object gets a subclass of its class, of the same name, shared by all hooked objects of that class. That
+sits outside `forward`, so offloading and parallelism hooks come and go beneath it. A handler is a generator:
+
+    def handler(obj, args, kwargs):
+        output = yield      # runs the real method; return before this to skip it
+        return output
+"""
+
+import copyreg
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Generator
+from typing import Any
+
+import torch
+
+Handling = Generator[None, Any, Any]
+Handler = Callable[[Any, list[Any], dict[str, Any]], Handling]
+
+_lock = threading.RLock()
+_users: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
+
+def attach(obj: object, **handlers: Handler) -> Callable[[], None]:
+    """Hook the named methods of `obj`, and return the function that undoes it. Users are counted."""
+    with _lock:
+        if not hasattr(type(obj), "_unhooked_class"):
+            present = tuple((name, handler) for name, handler in handlers.items() if hasattr(obj, name))
+            _set_class(obj, _hooked_class(type(obj), present))
+        _users[obj] = _users.get(obj, 0) + 1
+    return functools.partial(_detach, weakref.ref(obj))
+
+
+def _detach(reference: weakref.ref[Any]) -> None:
+    if (obj := reference()) is None:
+        return
+    with _lock:
+        _users[obj] -= 1
+        # If FSDP has since put a class on top of ours, ours stays. Handlers do nothing outside a request.
+        if _users[obj] == 0 and "_unhooked_class" in vars(type(obj)):
+            _set_class(obj, type(obj)._unhooked_class)
+
+
+def _set_class(obj: object, cls: type) -> None:
+    object.__setattr__(obj, "__class__", cls)  # a compiled module would pass plain assignment on to its model
+
+
+@functools.cache
+def _hooked_class(base: Any, handlers: tuple[tuple[str, Handler], ...]) -> type:
+    def reduce(self: Any, protocol: int) -> Any:
+        """Copies and pickles are of the plain class."""
+        build, args, *state = base.__reduce_ex__(self, max(protocol, 2))
+        if build is copyreg.__newobj__:  # type: ignore[attr-defined]
+            return copyreg._reconstructor, (base, object, None), *state  # type: ignore[attr-defined]
+        return build, tuple(base if arg is type(self) else arg for arg in args), *state
+
+    members = {name: _intercept(base, name, handler) for name, handler in handlers}
+    identity = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
+    return type(base)(  # type: ignore[no-any-return]
+        base.__name__, (base,), {**members, **identity, "__reduce_ex__": reduce, "_unhooked_class": base}
+    )
+
+
+def _intercept(base: Any, name: str, handler: Handler) -> Callable[..., Any]:
+    # The compiler is kept out of the handler alone. It still compiles the real method, if it was asked to.
+    resume = torch.compiler.disable(_resume)
+    defined = any(name in vars(cls) for cls in base.__mro__)
+
+    def method(self: Any, /, *positional: Any, **kwargs: Any) -> Any:
+        args = list(positional)
+        handling = handler(self, args, kwargs)
+        done, output = resume(handling.send, None)
+        if done:
+            return output
+        try:
+            if defined:
+                output = getattr(base, name)(self, *args, **kwargs)
+            else:  # a wrapper, such as a compiled module, forwards the method
+                output = base.__getattr__(self, name)(*args, **kwargs)
+        except BaseException as error:
+            resume(handling.throw, error)
+            raise
+        return resume(handling.send, output)[1]
+
+    untraced = torch.compiler.disable(method, recursive=False)
+    return functools.wraps(getattr(base, name), updated=())(untraced) if defined else untraced
+
+
+def _resume(advance: Callable[[Any], None], value: Any) -> tuple[bool, Any]:
+    try:
+        return False, advance(value)
+    except StopIteration as stop:
+        return True, stop.value

@@ -1,0 +1,81 @@
+"""What the cache did in one request."""
+
+from collections import Counter
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from dbcache.policy import Reason
+
+_LETTERS = {
+    Reason.FIRST: "F",
+    Reason.WARMUP: "W",
+    Reason.MASK: "M",
+    Reason.MAX_CACHED: "L",
+    Reason.MAX_CONSECUTIVE: "L",
+    Reason.CHANGED: "#",
+    Reason.FOLLOWS: "#",
+    Reason.PLAN: "#",
+}
+
+
+@dataclass(frozen=True)
+class Decision:
+    """One call of a model. `difference` is None where the probe was not needed."""
+
+    step: int
+    expert: str
+    branch: str
+    skipped: bool
+    reason: Reason
+    difference: float | None = None
+
+    @property
+    def letter(self) -> str:
+        return "." if self.skipped else _LETTERS.get(self.reason, "!")
+
+
+@dataclass
+class Stats:
+    """`print(stats)` shows a timeline. `bytes_held` is the most that this process held between two calls."""
+
+    steps: int = 0
+    decisions: list[Decision] = field(default_factory=list)
+    blocks_run: int = 0
+    blocks_total: int = 0
+    bytes_held: int = 0
+    notes: list[str] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values, ready for JSON."""
+        decisions = [asdict(decision) | {"reason": decision.reason.value} for decision in self.decisions]
+        return asdict(self) | {"decisions": decisions}
+
+    def __str__(self) -> str:
+        if not self.decisions:
+            return "no request has run yet"
+        rows: dict[str, dict[int, str]] = {}
+        for decision in self.decisions:
+            rows.setdefault(f"{decision.expert} {decision.branch}", {})[decision.step] = decision.letter
+        width = max(map(len, rows))
+        timeline = [
+            f"{name:{width}}  " + "".join(letters.get(step, " ") for step in range(max(letters) + 1))
+            for name, letters in rows.items()
+        ]
+        legend = Counter(f"{d.letter} {'skipped' if d.skipped else d.reason}" for d in self.decisions)
+        summary = (
+            f"{self.blocks_run} of {self.blocks_total} blocks ran "
+            f"({self.blocks_total / max(self.blocks_run, 1):.2f}x less work), {self.bytes_held / 1e6:.2f} MB held"
+        )
+        return "\n".join(
+            [*timeline, ", ".join(f"{key} ({n})" for key, n in legend.items()), summary, *self.notes]
+        )
+
+    def why_nothing_was_skipped(self) -> str | None:
+        if any(decision.skipped for decision in self.decisions):
+            return None
+        counts = Counter(decision.reason for decision in self.decisions)
+        reasons = ", ".join(f"{reason} ({count} calls)" for reason, count in counts.most_common())
+        differences = [d.difference for d in self.decisions if d.difference is not None]
+        if not differences:
+            return f"nothing was skipped: {reasons}; no difference was measured"
+        return f"nothing was skipped: {reasons}; the smallest difference was {min(differences):.3g}"

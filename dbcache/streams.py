@@ -1,0 +1,98 @@
+"""Streams: the tensors that flow through blocks. Pairs each output of a block with the input that it came from."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Localize = Callable[[Tensor, Tensor], Tensor | None]
+"""Gives the part of an input that has an output's shape (all of it, or this rank's shard), or None."""
+
+
+def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
+    """A copy of a model's or block's output, with each tensor changed."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, tuple | list):
+        items = [map_tensors(item, change) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = {
+            f.name: map_tensors(getattr(value, f.name), change) for f in dataclasses.fields(value) if f.init
+        }
+        return dataclasses.replace(value, **fields)
+    if isinstance(value, dict):
+        changed = copy.copy(value)
+        for key, item in value.items():
+            changed[key] = map_tensors(item, change)
+        return changed
+    raise TypeError(
+        f"dbcache cannot cache an output of type {type(value).__name__}: models and blocks must return a tensor, "
+        "or a tuple, list, dictionary or dataclass of tensors"
+    )
+
+
+def tensors_of(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+
+    def collect(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(value, collect)
+    return found
+
+
+def template_of(value: Any) -> Any:
+    """The output's structure, shapes and dtypes, with no data."""
+    return map_tensors(value, lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
+
+
+def fill(template: Any, tensors: Sequence[Tensor]) -> Any:
+    remaining = iter(tensors)
+    return map_tensors(template, lambda _: next(remaining))
+
+
+def named_tensors(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Tensor]:
+    """A call's tensor arguments by parameter name, in the order of the signature."""
+    bound = {names[i] if i < len(names) else str(i): value for i, value in enumerate(args)} | dict(kwargs)
+    return {name: bound[name] for name in (*names, *bound) if isinstance(bound.get(name), Tensor)}
+
+
+def form_of(value: Any) -> Hashable:
+    """What must stay the same in a call's arguments for stored results to apply: all but the numbers."""
+    if isinstance(value, Tensor):
+        return value.shape, value.dtype
+    if isinstance(value, tuple | list):
+        return tuple(map(form_of, value))
+    if isinstance(value, dict):
+        return tuple((key, form_of(item)) for key, item in value.items())
+    return value if isinstance(value, bool | str) else isinstance(value, int | float) or type(value)
+
+
+def pair(outputs: Sequence[Tensor], inputs: Mapping[str, Tensor], localize: Localize) -> list[str | None]:
+    """For each output, the name of the input of its shape; on a tie, of the nearest in value."""
+    free = {name: tensor for name, tensor in inputs.items() if tensor.is_floating_point()}
+    partners: list[str | None] = []
+    for output in outputs:
+        parts = {
+            name: part for name, tensor in free.items() if (part := localize(tensor, output)) is not None
+        }
+        names = list(parts) if output.is_floating_point() else []
+        if len(names) > 1 and not output.is_meta:
+            distances = torch.stack([_distance(output, parts[name]) for name in names])
+            names = [names[int(distances.argmin())]]
+        partners.append(names[0] if names else None)
+        free.pop(partners[-1] or "", None)
+    return partners
+
+
+def _distance(output: Tensor, part: Tensor) -> Tensor:
+    stride = max(output.shape[-1] // 64, 1) if output.ndim else 0
+    sample = (..., slice(None, None, stride)) if stride else ()
+    return (output[sample].float() - part[sample].to(output.device)).abs().nanmean()

@@ -1,0 +1,10 @@
+import os
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def _no_settings_from_the_shell(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith(("DBCACHE_", "SGLANG_CACHE_DIT_")):
+            monkeypatch.delenv(name)
