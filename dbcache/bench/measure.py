@@ -103,18 +103,14 @@ def _fan_in(layer: nn.Module) -> int:
     return layer.in_features if isinstance(layer, nn.Linear) else 0
 
 
-def _watch_loop(
-    stack: ExitStack, pipe: Any, on_expert: Callable[[str], None], on_step: Callable[[], None]
-) -> None:
+def _watch_loop(stack: ExitStack, pipe: Any, on_expert: Callable[[str], None], on_step: Callable[[], None]) -> None:
     for name, expert in find_experts(pipe).items():
         hook = torch.compiler.disable(lambda *_, name=name: on_expert(name))
         stack.enter_context(expert.register_forward_pre_hook(hook))
     _around(stack, pipe.scheduler, "step", lambda: None, on_step)
 
 
-def _around(
-    stack: ExitStack, owner: Any, name: str, before: Callable[[], None], after: Callable[[], None]
-) -> None:
+def _around(stack: ExitStack, owner: Any, name: str, before: Callable[[], None], after: Callable[[], None]) -> None:
     """Watch one object's method until the stack closes. A copy of the object runs its own, unwatched."""
     own = vars(owner).get(name)
 

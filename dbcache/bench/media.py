@@ -99,7 +99,7 @@ def _read_video(path: Path) -> Iterator[Array]:
     except ImportError:
         raise ValueError('videos need the video extra: run `pip install ".[video]"` in the clone') from None
     # Passing frames through keeps ffmpeg from repeating or dropping some to reach a constant rate.
-    reader = imageio_ffmpeg.read_frames(str(path.resolve()), output_params=["-vsync", "0"])
+    reader = imageio_ffmpeg.read_frames(str(path.resolve()), output_params=["-fps_mode", "passthrough"])
     try:
         width, height = next(reader)["size"]
         for data in reader:

@@ -5,8 +5,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
-
 from dbcache.api import disable_cache, enable_cache
 from dbcache.bench.pipelines import Call
 from dbcache.bench.results import DBCACHE, UNCACHED, Row, Work, digest
@@ -68,16 +66,3 @@ def ours(given: DBCacheConfig | Mapping[str, Any]) -> Setting:
         words["profile"] = digest(config.profile.model_dump_json().encode())[:6]
     name = " ".join(f"{name}={value}" for name, value in words.items())
     return Setting(DBCACHE, name or "defaults", install, config=config)
-
-
-def restore_later(stack: ExitStack, pipe: Any) -> None:
-    """Put back each attribute of the pipeline and its modules: the peers' own removal leaves some behind."""
-    parts = [part for part in pipe.components.values() if isinstance(part, nn.Module)]
-    owners = [pipe, *(module for part in parts for module in part.modules())]
-    saved = [(vars(owner), dict(vars(owner))) for owner in owners]
-
-    @stack.callback
-    def restore() -> None:
-        for attributes, before in saved:
-            attributes.clear()
-            attributes.update(before)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from dbcache.adapters.models import find_blocks, find_experts
-from dbcache.bench.methods import Setting, restore_later
+from dbcache.bench.methods import Setting
 from dbcache.bench.results import Work
 from dbcache.bench.ulysses import world_size
 
@@ -76,8 +76,7 @@ def _cache_dit(
     """`mask` is one of its presets, and `every` an even mask after the warm-up; both are static."""
     import cache_dit
 
-    _quieten(stack, "CACHE_DIT")
-    restore_later(stack, pipe)
+    _isolate(pipe, stack)
     # It patches the pipeline's class, and knows a model by that class's name: give it a class of its own.
     original = type(pipe)
     name = next(cls.__name__ for cls in original.__mro__ if cls.__module__.startswith("diffusers."))
@@ -177,14 +176,19 @@ def _latents(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[
 
 
 def _enable(pipe: Any, stack: ExitStack, config: Callable[[Any], Any]) -> None:
-    _quieten(stack, "diffusers.hooks")
-    restore_later(stack, pipe)
+    _isolate(pipe, stack)
     for expert in find_experts(pipe).values():
         expert.enable_cache(config(expert))
         stack.callback(expert.disable_cache)
 
 
-def _quieten(stack: ExitStack, name: str) -> None:
-    logger = logging.getLogger(name)
-    stack.callback(logger.setLevel, logger.level)
-    logger.setLevel(logging.ERROR)
+def _isolate(pipe: Any, stack: ExitStack) -> None:
+    """Mute a peer's logging, and later put back each attribute: its own removal leaves some behind."""
+    stack.callback(logging.disable, logging.root.manager.disable)
+    logging.disable(logging.WARNING)
+    parts = [part for part in pipe.components.values() if isinstance(part, torch.nn.Module)]
+    modules = [module for part in parts for module in part.modules()]
+    # The order of children counts too: cache-dit changes it, and diffusers' caches then misread FLUX.
+    for table in (vars(pipe), *map(vars, modules), *(module._modules for module in modules)):
+        stack.callback(table.update, dict(table))
+        stack.callback(table.clear)

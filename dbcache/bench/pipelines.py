@@ -1,6 +1,7 @@
 """Load a pipeline, build its calls, and run one."""
 
 import inspect
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -128,8 +129,10 @@ def _from_pretrained(model: str, pipeline: str | None, dtype: torch.dtype) -> An
         raise ValueError(f"{model} has no model_index.json: give the folder that save_pretrained wrote")
     source: Any = loader
     try:
-        source.load_config(model := str(folder) if folder.exists() else model)
+        with warnings.catch_warnings(action="ignore"):
+            source.load_config(model := str(folder) if folder.exists() else model)
     except (OSError, ValueError) as error:
         reason = str(error).strip().splitlines()[0]
         raise ValueError(f"{model} is neither a folder nor a pipeline on the Hub: {reason:.200}") from None
-    return source.from_pretrained(model, torch_dtype=dtype)
+    renamed = tuple(map(int, diffusers.__version__.split(".")[:2])) >= (0, 43)
+    return source.from_pretrained(model, **{"dtype" if renamed else "torch_dtype": dtype})

@@ -67,11 +67,7 @@ def panel(results: Results, metric: Metric, axis: Axis, heading: str, fastest: f
                 _line(x(speedup), TOP, x(speedup), BOTTOM),
                 _text(x(speedup), BOTTOM + 17, f"{speedup}x"),
             ]
-    ticks = (
-        range(0, 101, 5 if high - low < 45 else 10)
-        if metric == "psnr"
-        else (0, 0.5, 0.9, 0.99, 0.999, 0.9999)
-    )
+    ticks = range(0, 101, 5 if high - low < 45 else 10) if metric == "psnr" else (0, 0.5, 0.9, 0.99, 0.999, 0.9999)
     for tick in ticks:
         if TOP <= y(tick) <= BOTTOM:
             parts += [_line(LEFT, y(tick), RIGHT, y(tick)), _text(LEFT - 5, y(tick) + 4, f"{tick:g}", "end")]

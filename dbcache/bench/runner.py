@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from rich.console import Console
 
-from dbcache.adapters.models import find_experts
+from dbcache.adapters.models import find_blocks, find_experts
+from dbcache.adapters.private import other_cache
 from dbcache.bench import measure, report, terminal
 from dbcache.bench.frontier import envelope, points
 from dbcache.bench.methods import BASELINE, LADDER, Configs, Setting, ours
@@ -24,6 +25,7 @@ from dbcache.bench.pipelines import Call, check_call, generate
 from dbcache.bench.results import DBCACHE, Clock, Results, Row, Sample, Timing, Work
 from dbcache.bench.store import open_results
 from dbcache.bench.ulysses import from_main, is_main
+from dbcache.engine import routing
 from dbcache.env import switched_off
 
 Redo = Literal["timings", "dbcache", "peers"]
@@ -89,8 +91,10 @@ def _check(pipe: Any, calls: Sequence[Call], given: list[Setting], redo: Collect
     if given and switched_off():
         raise ValueError("DBCACHE_ENABLED=false switches the cache off: unset it to measure the cache")
     for expert in find_experts(pipe).values():
-        if getattr(expert, "is_cache_enabled", False) or getattr(expert, "_is_cached", False):
-            raise ValueError("the pipeline has a cache on: turn it off, to compare with the uncached run")
+        if mend := other_cache(expert, find_blocks(expert)):
+            raise ValueError(f"the baseline must be uncached, but {mend}")
+    if pipe in routing.pipelines:
+        raise ValueError("the baseline must be uncached, but dbcache is on: call disable_cache(pipe) first")
     for call in calls:
         check_call(pipe, call)
     for setting in given:

@@ -51,7 +51,7 @@ def stage_table(results: Results) -> Table:
     for row in results.of(UNCACHED) + results.of(DBCACHE):
         if (speed := row.speed) and (quality := row.quality):
             seconds = speed.stages | {"a step": speed.seconds_per_step}
-            cells = {"setting": title(row)} | {f"{name}, s": f"{s:.3f}" for name, s in seconds.items()}
+            cells = {"setting": title(row)} | {name: f"{s:.3f}" for name, s in seconds.items()}
             table.append(cells | {"peak memory": size(speed.peak_bytes), "cache": size(quality.cache_bytes)})
     return table
 

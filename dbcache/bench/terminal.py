@@ -1,5 +1,6 @@
 """Progress and tables in the terminal."""
 
+import textwrap
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -7,7 +8,7 @@ from datetime import timedelta
 
 from rich import box, progress
 from rich.console import Console
-from rich.table import Column, Table
+from rich.table import Table
 
 from dbcache.bench import tables
 from dbcache.bench.methods import Setting
@@ -41,7 +42,7 @@ def show(console: Console, results: Results) -> None:
     quality = ["setting", *(name for name in tables.columns(main) if name not in (*speed, "note"))]
     stages = tables.stage_table(results)
     for heading, table, names in (
-        ("Stages and memory", stages, tables.columns(stages)),
+        ("Stages in seconds, and memory", stages, tables.columns(stages)),
         ("Speedup: median (range)", main, [name for name in tables.columns(main) if name in speed]),
         ("Quality against the uncached run", main, quality),
     ):
@@ -54,10 +55,13 @@ def show(console: Console, results: Results) -> None:
 
 
 def _draw(heading: str, table: tables.Table, names: list[str]) -> Table:
-    columns = [
-        Column(name, justify="left" if name == "setting" else "right", overflow="fold") for name in names
-    ]
-    drawn = Table(*columns, title=heading, title_justify="left", box=box.SIMPLE_HEAD, padding=0)
+    """Headings wrap to the width of their figures, which leaves the most room for the settings' names."""
+    drawn = Table(title=heading, title_justify="left", box=box.SIMPLE_HEAD, padding=0)
+    drawn.add_column(names[0], overflow="fold")
+    for name in names[1:]:
+        width = max(len(cells.get(name, "")) for cells in table)
+        lines = textwrap.wrap(name, max(width, 5), break_long_words=False)
+        drawn.add_column("\n".join(lines), justify="right", no_wrap=True)
     for cells in table:
         drawn.add_row(*(cells.get(name, "") for name in names))
     return drawn

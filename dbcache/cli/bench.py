@@ -24,9 +24,7 @@ def bench(
     ] = None,
     peers: Annotated[bool, Option("--peers", help="Also sweep fewer steps and the other caches.")] = False,
     quick: Annotated[bool, Option("--quick", help="Fewer prompts, settings and repeats.")] = False,
-    out: Annotated[Path, Option(help="The folder for the results; a run there resumes.")] = Path(
-        "dbcache-bench"
-    ),
+    out: Annotated[Path, Option(help="The folder for the results; a run there resumes.")] = Path("dbcache-bench"),
     repeats: Annotated[int | None, Option(min=0, help="Timed rounds.", show_default="3; 2 if quick")] = None,
     perceptual: Annotated[bool, Option("--perceptual", help="Also measure a DINOv2 distance.")] = False,
     redo: Annotated[list[Redo] | None, Option(help="Run this part of the folder's results again.")] = None,
@@ -64,9 +62,7 @@ def bench(
         compile=compile,
         ulysses=ulysses,
     )
-    calls = pipelines.make_calls(
-        texts or pipelines.default_prompts(model)[: 2 if quick else None], numbers, **shared
-    )
+    calls = pipelines.make_calls(texts or pipelines.default_prompts(model)[: 2 if quick else None], numbers, **shared)
     chosen = configs or (methods.QUICK if quick else methods.LADDER)
     results = run(
         pipe,

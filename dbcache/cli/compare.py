@@ -22,9 +22,7 @@ def compare(
     score, files = media.compare(a.expanduser(), b.expanduser())
     floors = (("PSNR", score.psnr, min_psnr), ("SSIM", score.ssim, min_ssim))
     misses = [
-        f"{name} {value:.6g} is below {floor:g}"
-        for name, value, floor in floors
-        if floor is not None and value < floor
+        f"{name} {value:.6g} is below {floor:g}" for name, value, floor in floors if floor is not None and value < floor
     ]
     if as_json:
         each = {"files": {name: dict(pair) for name, pair in files.items()}} if files else {}

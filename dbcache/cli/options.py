@@ -128,9 +128,7 @@ def make_folder(folder: Path) -> Path:
         (folder := folder.expanduser()).mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        raise ValueError(
-            f"cannot write to the folder {folder} ({error.strerror}): choose another --out"
-        ) from None
+        raise ValueError(f"cannot write to the folder {folder} ({error.strerror}): choose another --out") from None
     return folder
 
 

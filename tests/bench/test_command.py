@@ -31,6 +31,9 @@ def save(build, folder):
         tokenizer=PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>"),
         text_encoder=UMT5EncoderModel(config),
     )
+    for expert in (pipe.transformer, pipe.transformer_2):
+        for weight in expert.blocks.parameters():
+            weight.data *= 5  # or a skipped block would not show in the picture
     pipe.save_pretrained(folder)
     (folder / "prompts.txt").write_text("\r\n\r\n".join(PROMPTS), encoding="utf-16")
     return [folder, "--prompts", folder / "prompts.txt", *SMALL, "--config", "threshold=1 warmup=1"]
@@ -79,9 +82,7 @@ def test_the_report_stands_alone_and_shows_prompts_as_text(command, saved, tmp_p
         pytest.skip("the rest needs Chromium")
     inspect = "document.title += [...document.images].map(image => ' ' + image.naturalWidth)"
     (tmp_path / "alone.html").write_text(f"{page}<script>onload = () => {inspect}</script>", encoding="utf-8")
-    flags = (
-        "headless disable-gpu disable-quic no-first-run disable-background-networking disable-sync dump-dom"
-    )
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-sync dump-dom"
     flags += " disable-component-update" + " no-sandbox" * (hasattr(os, "geteuid") and os.geteuid() == 0)
     arguments = [*(f"--{flag}" for flag in flags.split()), f"--user-data-dir={tmp_path / 'browser'}"]
     shown = subprocess.run(
@@ -95,13 +96,11 @@ def test_two_ranks_with_uneven_shards_score_as_one_does(command, saved, tmp_path
     command("bench", *options, "--out", tmp_path / "one")
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     bench = ["-m", "dbcache", "bench", *options, "--ulysses", "2", "--out", tmp_path / "two"]
-    done = subprocess.run(
-        [*torchrun, "--nproc-per-node=2", *bench], capture_output=True, text=True, timeout=300
-    )
+    done = subprocess.run([*torchrun, "--nproc-per-node=2", *bench], capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("Wrote") == 1
     one, two = (Results.load(tmp_path / name / "results.json").of("dbcache")[0] for name in ("one", "two"))
-    assert two.quality.psnr == pytest.approx(one.quality.psnr, abs=0.01)
+    assert pytest.approx(two.quality.psnr, abs=0.01) == one.quality.psnr < 90
     assert two.quality.counted_speedup == pytest.approx(one.quality.counted_speedup)
     assert two.quality.cache_bytes < 0.6 * one.quality.cache_bytes
 

@@ -36,7 +36,8 @@ def state(pipe):
     modules = [module for part in parts for module in part.modules()]
     hooks = [len(module._forward_hooks) + len(module._forward_pre_hooks) for module in modules]
     owners = [(type(owner), set(vars(owner))) for owner in (pipe, pipe.scheduler, *modules)]
-    return hooks, owners, dict(vars(type(pipe))), pipe._progress_bar_config
+    children = [list(module._modules) for module in modules]
+    return hooks, owners, children, dict(vars(type(pipe))), pipe._progress_bar_config
 
 
 def test_work_is_counted_and_summaries_follow_from_it(flux, tmp_path):
@@ -138,9 +139,7 @@ def test_only_what_is_new_or_asked_for_runs_again(flux, tmp_path, generations, m
     assert work([HALF]) == (1, 0)
 
 
-@pytest.mark.parametrize(
-    "change", ["weights", "settings", "arguments", "was made with torch", "not a results"]
-)
+@pytest.mark.parametrize("change", ["weights", "settings", "arguments", "was made with torch", "not a results"])
 def test_other_results_are_set_aside(flux, tmp_path, change, capsys, monkeypatch):
     pipe, call = flux
     bench.run(pipe, [call], [HALF], out=tmp_path, repeats=0)
@@ -175,7 +174,7 @@ def test_bad_input_is_refused_before_any_generation(flux, tmp_path, generations,
         patch.setenv("DBCACHE_ENABLED", "false")
         refused("DBCACHE_ENABLED")
     enable_cache(pipe, DBCacheConfig())
-    refused("has a cache on")
+    refused("must be uncached")
     assert not generations
 
 
