@@ -201,7 +201,7 @@ class Pass:
     def _apply(self, stored: Stored, inputs: Mapping[str, Tensor]) -> list[Tensor]:
         return [
             residual.forecast(
-                taylor_weights(residual.steps, self.step, first_slope=2),
+                taylor_weights(residual.steps, self.step),
                 plus=self._source(inputs, source, residual.values[0]),
             )
             for residual, source in zip(stored.residuals, stored.wiring.sources, strict=True)
