@@ -11,8 +11,10 @@ from pydantic import ValidationError
 from dbcache.cli.bench import bench
 from dbcache.cli.compare import compare
 from dbcache.cli.config import config
+from dbcache.cli.demo import demo
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(demo)
 app.command()(config)
 app.command()(bench)
 app.command()(compare)

@@ -36,9 +36,7 @@ class WanDemoPipeline(WanPipeline):  # type: ignore[misc]
                 scale_factor_spatial=1,
                 scale_factor_temporal=2,  # with 1, WanPipeline finds no frame count valid
             ).eval(),
-            scheduler=UniPCMultistepScheduler(
-                prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=5.0
-            ),
+            scheduler=UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=5.0),
             transformer=load_transformer(WanTransformer3DModel, WEIGHTS / "high_noise.safetensors"),
             transformer_2=load_transformer(WanTransformer3DModel, WEIGHTS / "low_noise.safetensors"),
             boundary_ratio=0.875,

@@ -1,0 +1,83 @@
+"""`dbcache demo`: one clip from the bundled model, without the cache and with it."""
+
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+from rich.console import Console
+from rich.progress import Progress
+from typer import Option
+
+from dbcache.cli.options import make_folder
+from dbcache.config import DBCacheConfig
+from dbcache.demo import PROMPTS
+from dbcache.demo.vocabulary import VOCABULARY, word_ids
+
+STEPS = 40
+WORDS = " ".join(f"{name.capitalize()}: {', '.join(words)}." for name, words in VOCABULARY.items())
+
+
+def demo(
+    prompt: Annotated[str, Option(help=WORDS)] = PROMPTS[0],
+    out: Annotated[Path, Option(help="The folder for demo.gif.")] = Path("dbcache-demo"),
+) -> None:
+    """Generate a clip on the bundled model without and with the cache, and compare the two."""
+    if not word_ids(prompt):
+        raise ValueError(f"--prompt names nothing to draw: try {PROMPTS[0]!r}")
+    configs = {"cached": DBCacheConfig.from_env()}
+    gif = make_folder(out) / "demo.gif"
+    if gif.is_dir():
+        raise ValueError(f"{gif} is a folder: choose another --out")
+
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        report = _compare(prompt, configs, gif, progress)
+    print(report)
+
+
+def _compare(prompt: str, configs: dict[str, DBCacheConfig], gif: Path, progress: Progress) -> str:
+    """Run uncached and with each labelled config, write the GIF, and return the text to print."""
+    loading = progress.add_task("loading", total=None)
+    from transformers.utils import logging
+
+    logging.set_verbosity_error()  # it remarks on image processors that the demo doesn't use
+    from dbcache import disable_cache, enable_cache
+    from dbcache.bench.metrics import psnr
+    from dbcache.demo import load_pipeline
+    from dbcache.demo.gif import write_gif
+
+    pipe = load_pipeline()
+    pipe.set_progress_bar_config(disable=True)
+    for config in configs.values():  # settings that don't fit the model fail before any run
+        enable_cache(pipe, config)
+    disable_cache(pipe)
+    pipe(prompt, num_inference_steps=4)  # the first calls are slow, and would flatter the cache
+    progress.remove_task(loading)
+
+    reference, baseline = _generate(pipe, prompt, "uncached", progress)
+    lines = [f'"{prompt}", {STEPS} steps on the CPU', "", f"uncached: {baseline:.2f} s"]
+    clips = {f"uncached\n{baseline:.2f} s": reference}
+    for label, config in configs.items():
+        cache = enable_cache(pipe, config)
+        clip, seconds = _generate(pipe, prompt, label, progress)
+        speed = f"{seconds:.2f} s, {baseline / seconds:.2f}x wall-clock"
+        quality = f"PSNR {psnr(reference, clip):.1f} dB"
+        timeline = str(cache.stats) if cache.config.enabled else "the settings switch the cache off"
+        lines += ["", f"{label}: {speed}, {quality}", timeline]
+        clips[f"{label}\n{speed}\n{quality}"] = clip
+    write_gif(gif, prompt, clips)
+    return "\n".join([*lines, "", f"The clips, side by side: {gif}"])
+
+
+def _generate(pipe: Any, prompt: str, label: str, progress: Progress) -> tuple[Any, float]:
+    import torch
+
+    task = progress.add_task(label, total=STEPS)
+
+    def advance(*_: Any) -> dict[str, Any]:
+        progress.advance(task)
+        return {}
+
+    generator, start = torch.Generator().manual_seed(0), time.perf_counter()
+    output = pipe(prompt, num_inference_steps=STEPS, generator=generator, callback_on_step_end=advance)
+    return output.frames[0], time.perf_counter() - start
