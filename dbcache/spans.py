@@ -79,9 +79,9 @@ class Span:
                 self._watch.inspect(inputs[name], self.first_inputs[name], outputs)
         self._block, self.outputs, self._last_inputs = block, outputs, inputs
 
-    def close(self, localize: Localize) -> Wiring:
+    def close(self, localize: Localize, main: str) -> Wiring:
         if self.wiring is None or self.wiring.last_block != self._block:
-            streams = pair(self.outputs, self._last_inputs, localize)
+            streams = pair(self.outputs, self._last_inputs, localize, main)
             sources = [self._source(*link, localize) for link in zip(self.outputs, streams, strict=True)]
             self.wiring = Wiring(self._block, streams, sources)
         return self.wiring

@@ -22,9 +22,7 @@ def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
         items = [map_tensors(item, change) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = {
-            f.name: map_tensors(getattr(value, f.name), change) for f in dataclasses.fields(value) if f.init
-        }
+        fields = {f.name: map_tensors(getattr(value, f.name), change) for f in dataclasses.fields(value) if f.init}
         return dataclasses.replace(value, **fields)
     if isinstance(value, dict):
         changed = copy.copy(value)
@@ -68,22 +66,27 @@ def form_of(value: Any) -> Hashable:
     """What must stay the same in a call's arguments for stored results to apply: all but the numbers."""
     if isinstance(value, Tensor):
         return value.shape, value.dtype
-    if isinstance(value, tuple | list):
-        return tuple(map(form_of, value))
+    if isinstance(value, tuple | list):  # whole numbers in a list are sizes, or the layers to leave out
+        return tuple((item,) if type(item) is int else form_of(item) for item in value)
     if isinstance(value, dict):
         return tuple((key, form_of(item)) for key, item in value.items())
     return value if isinstance(value, bool | str) else isinstance(value, int | float) or type(value)
 
 
-def pair(outputs: Sequence[Tensor], inputs: Mapping[str, Tensor], localize: Localize) -> list[str | None]:
-    """For each output, the name of the input of its shape; on a tie, of the nearest in value."""
+def pair(
+    outputs: Sequence[Tensor], inputs: Mapping[str, Tensor], localize: Localize, main: str = ""
+) -> list[str | None]:
+    """For each output, the name of the input of its shape; on a tie, of the nearest in value.
+
+    The `main` input is known to be a stream, so the last output that could be its partner is.
+    """
     free = {name: tensor for name, tensor in inputs.items() if tensor.is_floating_point()}
     partners: list[str | None] = []
-    for output in outputs:
-        parts = {
-            name: part for name, tensor in free.items() if (part := localize(tensor, output)) is not None
-        }
+    for index, output in enumerate(outputs):
+        parts = {name: part for name, tensor in free.items() if (part := localize(tensor, output)) is not None}
         names = list(parts) if output.is_floating_point() else []
+        if main in names and all(later.shape != output.shape for later in outputs[index + 1 :]):
+            names = [main]
         if len(names) > 1 and not output.is_meta:
             distances = torch.stack([_distance(output, parts[name]) for name in names])
             names = [names[int(distances.argmin())]]

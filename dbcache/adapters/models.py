@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from dbcache.adapters import private
-from dbcache.adapters.quirks import Quirk, quirk_of
+from dbcache.adapters.quirks import BLOCK_LISTS, Quirk, quirk_of
 from dbcache.config import DBCacheConfig
 
 _SHOW_BLOCKS = "enable_cache(model, config, blocks=model.my_blocks)"
@@ -24,11 +24,17 @@ class Expert:
     quirk: Quirk
     parameters: tuple[str, ...]
     positions: Mapping[int, int]  # of each block, by its id
+    between: frozenset[int]  # the ids of the layers that are skipped along with the blocks
     patch: tuple[int, ...] | None  # input channels, then the patch's size along each axis
 
     @property
     def size(self) -> int:
         return len(self.positions)
+
+    def writes_cache(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        """Whether this call fills a KV cache, which takes every block."""
+        writes = self.quirk.writes_cache
+        return writes is not None and writes(dict(zip(self.parameters, args, strict=False), **kwargs))
 
 
 def find_experts(target: Any) -> dict[str, nn.Module]:
@@ -70,23 +76,23 @@ def find_blocks(model: nn.Module, paths: Sequence[str] | None = None) -> list[nn
     if paths is None:
         if quirk.refused:
             raise ValueError(f"{name} cannot be cached: {quirk.refused}")
-        paths = [path for path in quirk.lists if isinstance(getattr(model, path, None), nn.ModuleList)]
+        paths = [path for path in BLOCK_LISTS if isinstance(getattr(model, path, None), nn.ModuleList)]
     blocks: list[nn.Module] = []
     for path in paths:
         try:
             module = model.get_submodule(path)
         except AttributeError:
             raise ValueError(f"blocks= names {path!r}, which {name} does not have: {_SHOW_BLOCKS}") from None
-        blocks += (
-            module.children()
-            if isinstance(module, nn.ModuleList | nn.Sequential | nn.ModuleDict)
-            else [module]
-        )
+        blocks += module.children() if isinstance(module, nn.ModuleList | nn.Sequential | nn.ModuleDict) else [module]
     if not blocks:
-        raise ValueError(
-            f"found no list of blocks in {name}. If it is a transformer, name them: {_SHOW_BLOCKS}"
-        )
+        raise ValueError(f"found no list of blocks in {name}. If it is a transformer, name them: {_SHOW_BLOCKS}")
     return blocks
+
+
+def find_between(model: nn.Module) -> list[nn.Module]:
+    """The layers that the model runs between its blocks, on the main stream."""
+    model = private.uncompiled(model)
+    return list(getattr(model, quirk_of(model).between or "", ()))
 
 
 def describe(name: str, model: nn.Module, blocks: list[nn.Module], config: DBCacheConfig) -> Expert:
@@ -98,6 +104,7 @@ def describe(name: str, model: nn.Module, blocks: list[nn.Module], config: DBCac
         quirk=quirk_of(model),
         parameters=parameters_of(model),
         positions={id(block): position for position, block in enumerate(blocks)},
+        between=frozenset(map(id, find_between(model))),
         patch=_patch_of(model),
     )
     if not config.enabled:

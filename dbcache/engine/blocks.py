@@ -26,9 +26,11 @@ current_pass: ContextVar["Pass | None"] = ContextVar("dbcache_pass", default=Non
 def call_block(block: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Handling:
     """The hook on every block."""
     current = current_pass.get()
-    if current is None or id(block) not in current.expert.positions:
-        return (yield)
-    return (yield from current.call(block, named_tensors(parameters_of(block), args, kwargs)))
+    if current is not None and id(block) in current.expert.positions:
+        return (yield from current.call(block, named_tensors(parameters_of(block), args, kwargs)))
+    if current is not None and id(block) in current.expert.between and current.drops_work:
+        return args[0]
+    return (yield)
 
 
 @dataclass
@@ -95,6 +97,11 @@ class Pass:
             raise self._other_blocks()
 
     @property
+    def drops_work(self) -> bool:
+        """Within a skipped span, nothing that the loop computes is used."""
+        return self._forecast is not None
+
+    @property
     def _skipping(self) -> bool:
         return self.verdict is not None and self.verdict.skip
 
@@ -102,7 +109,9 @@ class Pass:
         self.blocks_run += 1
         if self._skipping or not self.keeps_reference:
             return (yield)
-        span = self._probe = self._probe or Span(inputs, self.memory.probe_wiring, self.memory.watch)
+        span = self._probe
+        if span is None or not span.flows_into(inputs):  # no residual reaches across a change of streams
+            span = self._probe = Span(inputs, self.memory.probe_wiring, self.memory.watch)
         span.before_block()
         output = yield
         span.after_block(position, inputs, tensors_of(output))
@@ -115,7 +124,7 @@ class Pass:
         if span is None:
             self.verdict = self.verdict or Verdict(False, Reason.NEW_INPUT)
             return
-        wiring = self.memory.probe_wiring = span.close(self.ranks.localize)
+        wiring = self.memory.probe_wiring = span.close(self.ranks.localize, self.expert.quirk.probe)
         main = self.expert.quirk.probe
         largest = max(range(len(span.outputs)), key=lambda i: span.outputs[i].numel())
         index = wiring.streams.index(main) if main in wiring.streams else largest
@@ -165,7 +174,7 @@ class Pass:
         span, self._middle = self._middle, None
         if span is None:
             return
-        wiring = span.close(self.ranks.localize)
+        wiring = span.close(self.ranks.localize, self.expert.quirk.probe)
         stored = self.memory.spans.get(self._middle_start)
         if stored is None or stored.wiring is not wiring:
             depth = self.config.taylor_order + 1 if self.config.forecast == "taylor" else 1

@@ -89,7 +89,7 @@ class Request:
             self._leading = expert
         if torch.is_grad_enabled():
             return (yield from self._compute(call, Reason.GRADIENTS))
-        if any(kwargs.get(key) == value for key, value in expert.quirk.must_compute):
+        if expert.writes_cache(args, kwargs):
             return (yield from self._compute(call, Reason.SIDE_EFFECT))
         if self.clock.calls > MAX_BRANCHES:
             return (yield from self._compute(call, Reason.TOO_MANY_CALLS))

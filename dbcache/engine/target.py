@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from dbcache.adapters.models import Expert, block_paths, describe, find_blocks, find_experts
+from dbcache.adapters.models import Expert, block_paths, describe, find_between, find_blocks, find_experts
 from dbcache.adapters.parallel import find_ranks
 from dbcache.adapters.schedulers import Schedule
 from dbcache.config import DBCacheConfig
@@ -84,5 +84,5 @@ class Target:
         for name, model in self.models().items():
             blocks = find_blocks(model, self._paths.get(name))
             experts.setdefault(id(model), describe(name, model, blocks, config))
-            all_blocks += blocks
+            all_blocks += blocks + find_between(model)
         return experts, all_blocks
