@@ -49,18 +49,25 @@ def hidden_shape(device):
 
 
 @pytest.fixture
-def race(benchmark, device):
-    """Time `ours` and the baselines in turns, after one round to warm up, and return their median seconds."""
+def calls(device):
+    """Calls in a row for each timing. On a GPU, a single one is too short to time."""
+    return 10 if device == "cuda" else 1
 
-    def run(rounds, ours, **baselines):
+
+@pytest.fixture
+def race(benchmark, device):
+    """Time `ours` and the baselines in turns, after a warm-up, and return their median seconds a call."""
+
+    def run(rounds, ours, calls=1, **baselines):
         seconds = defaultdict(list)
 
         def timed(name, function):
             start = time.perf_counter()
-            function()
+            for _ in range(calls):
+                function()
             if device == "cuda":
                 torch.cuda.synchronize()
-            seconds[name].append(time.perf_counter() - start)
+            seconds[name].append((time.perf_counter() - start) / calls)
 
         def time_baselines():
             for name, function in baselines.items():

@@ -16,7 +16,7 @@ KERNELS = {
 }
 
 
-def test_probe_against_cache_dit(device, dtype, hidden_shape, race, report):
+def test_probe_against_cache_dit(device, dtype, hidden_shape, calls, race, report):
     after, before, stored = activations(hidden_shape, dtype, device, 3)
     model = FreeModel(activations((1, 8, 8), dtype, device))
     differences = []
@@ -28,28 +28,17 @@ def test_probe_against_cache_dit(device, dtype, hidden_shape, race, report):
     with under_cache_dit(model, steps=2) as step:
         step()
         peer = model._context_manager
-        seconds = race(
-            50 if device == "cuda" else 7,
-            ours,
-            peer=lambda: peer.similarity(stored, after - before, threshold=0.24),
-        )
+        seconds = race(7, ours, calls, peer=lambda: peer.similarity(stored, after - before, threshold=0.24))
         assert differences[-1] == pytest.approx(peer.get_current_step_residual_diff(), rel=0.01)
     name, target = f"Probe, {DTYPE_NAMES[dtype]}", 3 if device == "cuda" else 5
     report(Figure(name, seconds["ours"], "cache-dit", seconds["peer"], at_least=target))
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
-def test_share_of_a_copys_bandwidth(kernel, device, dtype, hidden_shape, race, report):
+def test_share_of_a_copys_bandwidth(kernel, device, dtype, hidden_shape, calls, race, report):
     function, moved = KERNELS[kernel]
     tensors = activations(hidden_shape, dtype, device, 3)
     copy = torch.empty_like(tensors[0])
-    calls = 10 if device == "cuda" else 1  # queued, so that a launch hides behind the kernel before it
-
-    def repeated(function, *arguments):
-        for _ in range(calls):
-            function(*arguments)
-
-    seconds = race(9, lambda: repeated(function, *tensors), copy=lambda: repeated(copy.copy_, tensors[0]))
-    ours, same_bytes = seconds["ours"] / calls, seconds["copy"] / calls * moved / 2
+    seconds = race(9, lambda: function(*tensors), calls, copy=lambda: copy.copy_(tensors[0]))
     name, target = f"{kernel}, {DTYPE_NAMES[dtype]}", 0.8 if device == "cuda" else None
-    report(Figure(name, ours, "a copy, as many bytes", same_bytes, at_least=target))
+    report(Figure(name, seconds["ours"], "a copy, as many bytes", seconds["copy"] * moved / 2, at_least=target))

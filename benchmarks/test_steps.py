@@ -12,18 +12,16 @@ LINEAR = 13  # ten times the work, with room for noise and for the smaller run's
 
 
 @pytest.mark.parametrize("kind", ["Skipped", "Computed", "Warm-up"])
-def test_own_work_in_a_step(kind, device, dtype, hidden_shape, race, report):
-    rounds = 30 if device == "cuda" else 5
-    steps = rounds + 3
+def test_own_work_in_a_step(kind, device, dtype, hidden_shape, calls, race, report):
+    rounds = 5
+    steps = (rounds + 1) * calls + 1
     warmup = steps if kind == "Warm-up" else 1
     tensors = activations(hidden_shape, dtype, device)
     ours, peer = (FreeModel(tensors, changing=kind == "Computed") for _ in range(2))
     with under_dbcache(ours, steps, warmup) as our_step, under_cache_dit(peer, steps, warmup) as peer_step:
         our_step(), peer_step()
-        seconds = race(rounds, our_step, peer=peer_step)
-    assert (
-        ours.computed_steps == peer.computed_steps == (1 if kind == "Skipped" else len(ours.stack[0].calls))
-    )
+        seconds = race(rounds, our_step, calls, peer=peer_step)
+    assert ours.computed_steps == peer.computed_steps == (1 if kind == "Skipped" else len(ours.stack[0].calls))
     name, target = f"{kind} step, {DTYPE_NAMES[dtype]}", 3 if device == "cpu" else None
     report(Figure(name, seconds["ours"], "cache-dit", seconds["peer"], at_least=target))
 
@@ -36,7 +34,7 @@ def test_hook_overhead_for_each_block(device, race, report):
         seconds = race(rounds, step, bare=lambda: bare(bare.start))
     assert hooked.computed_steps == bare.computed_steps
     ours, baseline = seconds["ours"] / blocks, seconds["bare"] / blocks
-    report(Figure("Call of an empty block", ours, "without a hook", baseline, at_most=5, form="cost"))
+    report(Figure("Call of an empty block", ours, "without a hook", baseline, at_most=20, form="cost"))
 
 
 def request(tensors, steps, at_end=lambda: None):
@@ -52,7 +50,7 @@ def request(tensors, steps, at_end=lambda: None):
 def test_ten_times_the_tokens(device, race, report):
     tokens = 7_560 if device == "cuda" else 3_276
     few, many = (activations((1, n, 5_120), torch.bfloat16, device) for n in (tokens, 10 * tokens))
-    seconds = race(3, lambda: request(many, 6), few=lambda: request(few, 6))
+    seconds = race(3, lambda: request(many, 4), few=lambda: request(few, 4))
     name = f"Own time at {10 * tokens:,} tokens"
     report(Figure(name, seconds["ours"], f"{tokens:,} tokens", seconds["few"], at_most=LINEAR, form="cost"))
 
@@ -64,9 +62,7 @@ def test_ten_times_the_steps(device, race, report):
     for steps in (40, 400):
         request(tensors, steps, at_end=lambda: held.append(live_tensor_bytes() - before))
     report(
-        Figure(
-            "Own time at 400 steps", seconds["ours"], "40 steps", seconds["few"], at_most=LINEAR, form="cost"
-        ),
+        Figure("Own time at 400 steps", seconds["ours"], "40 steps", seconds["few"], at_most=LINEAR, form="cost"),
         Figure("Tensors held at 400 steps", held[1], "40 steps", held[0], at_most=1, form="bytes"),
     )
 

@@ -1,11 +1,24 @@
 """What only a GPU can show. The kernels' arithmetic on a GPU is in tests/kernels/test_forms.py."""
 
+import gc
+import traceback
+import warnings
+from contextlib import contextmanager
+from pathlib import Path
+
 import pytest
 import torch
+import torch.distributed as dist
 
+import dbcache
+from dbcache import DBCacheConfig, disable_cache, enable_cache
 from dbcache.kernels import combine, probe
+from tests.pipelines.builders import flux, generate, wan_t2v
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+
+SKIPPING = DBCacheConfig(threshold=0.6, warmup=2, max_consecutive=2)
+both_families = pytest.mark.parametrize("builder", [wan_t2v, flux])
 
 
 def hidden(count=3, shape=(1, 8190, 5120), device="cuda"):
@@ -89,3 +102,158 @@ def test_a_device_that_is_not_the_current_one():
     stored = combine([a, b], [1, -1])
     assert torch.equal(stored, a - b) and probe(a, b, stored)[0] == 0
     assert torch.cuda.current_device() == 0
+
+
+def on_gpu(builder, dtype=torch.bfloat16, weights="cuda"):
+    pipe, call = builder()
+    call = {
+        name: value.to("cuda", dtype) if torch.is_tensor(value) else value for name, value in call.items()
+    }
+    return pipe.to(weights, dtype), call
+
+
+def experts(pipe):
+    return [model for name, model in pipe.components.items() if name.startswith("transformer") and model]
+
+
+def skips(cache):
+    return [decision.skipped for decision in cache.stats.decisions]
+
+
+@contextmanager
+def waits_for_each_call(pipe):
+    """Count, for each call of a model, the waits for the device that dbcache's own code causes."""
+    counts = [0]
+    ours, torchs = (str(Path(package.__file__).parent) for package in (dbcache, torch))
+
+    def count(message, *details):
+        files = [frame.filename for frame in traceback.extract_stack()[:-1]]
+        caller = [file for file in files if not file.startswith(torchs) and "warnings.py" not in file][-1]
+        counts[-1] += "synchronizing" in str(message) and caller.startswith(ours)
+
+    for model in experts(pipe):
+        model.register_forward_hook(lambda *_: counts.append(0))
+    with warnings.catch_warnings():
+        warnings.simplefilter("always")
+        warnings.showwarning = count
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield counts
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+
+@both_families
+def test_threshold_zero_equals_the_uncached_pipeline(builder):
+    pipe, call = on_gpu(builder)
+    expected = generate(pipe, call)
+    cache = enable_cache(pipe, DBCacheConfig(threshold=0))
+    assert torch.equal(generate(pipe, call), expected)
+    assert cache.stats.blocks_run == cache.stats.blocks_total > 0
+
+
+@both_families
+@pytest.mark.parametrize("forecast", ["reuse", "taylor"])
+def test_the_gpu_decides_as_the_cpu_does(builder, forecast, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    results, decisions, differences = [], [], []
+    for pipe, call in (builder(), on_gpu(builder, torch.float32)):
+        cache = enable_cache(pipe, SKIPPING.replace(forecast=forecast))
+        results.append(generate(pipe, call).cpu())
+        decisions.append(skips(cache))
+        differences.append([decision.difference or 0 for decision in cache.stats.decisions])
+    assert decisions[0] == decisions[1] and any(decisions[0])
+    assert differences[1] == pytest.approx(differences[0], rel=1e-3, abs=1e-5)
+    torch.testing.assert_close(results[1], results[0], rtol=1e-3, atol=1e-3)
+
+
+@both_families
+@pytest.mark.parametrize("policy", ["dynamic", "static"])
+@pytest.mark.parametrize("forecast", ["reuse", "taylor"])
+def test_only_a_probe_waits_for_the_device_and_only_once(builder, policy, forecast):
+    pipe, call = on_gpu(builder)
+    cache = enable_cache(pipe, SKIPPING.replace(mask="110010110001", mask_policy=policy, forecast=forecast))
+    with waits_for_each_call(pipe) as waits:
+        generate(pipe, call)
+    probed = [int(decision.difference is not None) for decision in cache.stats.decisions]
+    assert any(skips(cache)) and any(probed) == (policy == "dynamic")
+    assert waits == [*probed, 0]
+
+
+@both_families
+def test_memory_is_free_after_the_request(builder):
+    pipe, call = on_gpu(builder)
+    generate(pipe, call)
+    gc.collect()
+    idle = torch.cuda.memory_allocated()
+    cache = enable_cache(pipe, SKIPPING)
+    gc.disable()  # it must not wait for the collector
+    try:
+        generate(pipe, call)
+        assert cache.stats.bytes_held > 0 and torch.cuda.memory_allocated() == idle
+    finally:
+        gc.enable()
+
+
+@both_families
+def test_compiled_blocks(builder):
+    torch.compiler.reset()
+    pipe, call = on_gpu(builder)
+    cache = enable_cache(pipe, SKIPPING)
+    expected, expected_skips = generate(pipe, call), skips(cache)
+    for model in experts(pipe):
+        model.compile_repeated_blocks(fullgraph=True)
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    result = generate(pipe, call)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > graphs
+    assert skips(cache) == expected_skips and any(expected_skips)
+    assert (result - expected).norm() < 0.05 * expected.norm()
+
+
+@both_families
+@pytest.mark.parametrize(
+    "offload", ["model", "sequential", "blocks", "blocks-prefetched", "leaves-prefetched"]
+)
+def test_offloading_changes_nothing(builder, offload):
+    pipe, call = on_gpu(builder)
+    cache = enable_cache(pipe, SKIPPING.replace(bn=1))
+    expected, expected_skips = generate(pipe, call), skips(cache)
+    pipe, call = on_gpu(builder, weights="cpu")
+    cache = enable_cache(pipe, SKIPPING.replace(bn=1))
+    if offload in ("model", "sequential"):
+        getattr(pipe, f"enable_{offload}_cpu_offload")()
+    else:
+        grouping = {
+            "blocks": {"offload_type": "block_level", "num_blocks_per_group": 2},
+            "blocks-prefetched": {
+                "offload_type": "block_level",
+                "num_blocks_per_group": 1,
+                "use_stream": True,
+            },
+            "leaves-prefetched": {"offload_type": "leaf_level", "use_stream": True},
+        }[offload]
+        for model in experts(pipe):
+            model.enable_group_offload(torch.device("cuda"), **grouping)
+    for _ in range(2):  # prefetching learns the order of the layers in its first run
+        assert torch.equal(generate(pipe, call), expected)
+        assert skips(cache) == expected_skips and any(expected_skips)
+
+
+def test_an_nccl_group_of_one_rank(tmp_path, monkeypatch):
+    pipe, call = on_gpu(wan_t2v)
+    enable_cache(pipe, SKIPPING)
+    expected = generate(pipe, call)
+    disable_cache(pipe)
+    reduced, all_reduce = [], dist.all_reduce
+    monkeypatch.setattr(
+        dist, "all_reduce", lambda x, **how: (reduced.append(x.device.type), all_reduce(x, **how))[1]
+    )
+    # A lone rank would make no collective at all.
+    monkeypatch.setattr("dbcache.adapters.parallel.join", lambda groups: groups[0])
+    dist.init_process_group("nccl", init_method=(tmp_path / "store").as_uri(), rank=0, world_size=1)
+    try:
+        cache = enable_cache(pipe, SKIPPING, group=dist.group.WORLD)
+        assert torch.equal(generate(pipe, call), expected) and any(skips(cache))
+    finally:
+        dist.destroy_process_group()
+    assert reduced == ["cuda" for decision in cache.stats.decisions if decision.difference is not None]

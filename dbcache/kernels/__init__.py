@@ -47,9 +47,7 @@ def combine(terms: Sequence[Tensor], weights: Sequence[float], out: Tensor | Non
     if out.is_inference() and not torch.is_inference_mode_enabled():
         with torch.inference_mode():  # torch lets such a buffer be written nowhere else
             return combine(terms, weights, out)
-    if not out.is_contiguous() and any(
-        s == 0 and n > 1 for s, n in zip(out.stride(), out.shape, strict=True)
-    ):
+    if not out.is_contiguous() and any(s == 0 and n > 1 for s, n in zip(out.stride(), out.shape, strict=True)):
         raise ValueError("combine cannot write into an expanded tensor: clone `out` first")
     return _form_for((*terms, out)).combine(terms, weights, out)
 

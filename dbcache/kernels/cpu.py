@@ -43,15 +43,15 @@ def combine(terms: Sequence[Tensor], weights: Sequence[float], out: Tensor | Non
 
 
 def _probe_tile(after: Tensor, before: Tensor, reference: Tensor, scratch: Scratch) -> tuple[Tensor, Tensor]:
-    residual = _combine_tile(
-        (after, before), (1, -1), scratch("residual", after.shape, reference.dtype), scratch
-    )
+    residual = _combine_tile((after, before), (1, -1), scratch("residual", after.shape, reference.dtype), scratch)
     work, previous = _widen(residual, "total", scratch), _widen(reference, "term", scratch)
     change = work.sub_(previous).abs_().sum()
     return change, torch.abs(previous, out=work).sum()
 
 
 def _combine_tile(terms: Sequence[Tensor], weights: Sequence[float], out: Tensor, scratch: Scratch) -> Tensor:
+    if len(terms) == 1 and weights[0] == 1:
+        return out.copy_(terms[0])
     if _is_one_operation(terms, weights, out):
         return torch.add(terms[0], terms[1], alpha=weights[1], out=out)
     total = scratch("total", out.shape, torch.float32).copy_(terms[0])
