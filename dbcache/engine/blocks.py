@@ -68,6 +68,7 @@ class Pass:
     valid_tokens: Callable[[], int] | None
     blocks_run: int = 0
     blocks_called: int = 0
+    _position: int = -1  # of the latest block
     _probe: Span | None = None
     _middle: Span | None = None
     _middle_start: int = 0
@@ -75,6 +76,13 @@ class Pass:
 
     def call(self, block: nn.Module, inputs: dict[str, Tensor]) -> Handling:
         position = self.expert.positions[id(block)]
+        if position <= self._position:
+            raise RuntimeError(
+                f"{self.expert.name} called block {position} after block {self._position}, but the threshold "
+                "rule needs each block once a call, in order. Give blocks= in the order in which they run, or "
+                "use DBCacheConfig(speedup=...)"
+            )
+        self._position = position
         self.blocks_called += 1
         if position < self.config.fn:
             return (yield from self._run_probe_block(position, inputs))
