@@ -89,9 +89,7 @@ def wan_i2v(layers=4, heads=4):
 def wan_ti2v(layers=4, heads=4):
     """Wan2.2 TI2V-5B: one expert, and a timestep for each token."""
     model = _wan_model(layers, heads)
-    return _wan(
-        diffusers.WanImageToVideoPipeline, {"image": _picture()}, transformer=model, expand_timesteps=True
-    )
+    return _wan(diffusers.WanImageToVideoPipeline, {"image": _picture()}, transformer=model, expand_timesteps=True)
 
 
 def wan_vace(layers=4, heads=4):
@@ -226,7 +224,7 @@ def qwen_image_edit():
 
 def z_image():
     prompts = {name: list(embeds) for name, embeds in _prompts().items()}
-    call = prompts | {"height": 64, "width": 64, "latents": noise(1, 4, 8, 8)}
+    call = prompts | {"height": 64, "width": 64, "latents": noise(1, 4, 8, 8), "guidance_scale": 1.5}
     return _from_zoo(diffusers.ZImagePipeline, "ZImageTransformer2DModel", call)
 
 

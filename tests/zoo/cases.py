@@ -136,7 +136,7 @@ def _animate_2(model):
 
 def _far(model):
     """The second chunk of a clip, which reads the first from the KV cache."""
-    layer = {name: (2, 1, HEADS, 8, HEAD) for name in ("full_cache", "compressed_cache")}
+    layer = dict.fromkeys(("full_cache", "compressed_cache"), (2, 1, HEADS, 8, HEAD))
     return FLOW_MAP | {
         "chunk_partition": [2, 2],
         "kv_cache": [{name: noise(*shape) for name, shape in layer.items()} for _ in model.blocks],
@@ -193,9 +193,7 @@ CASES = {
         argument="vision_tokens",
         listed=True,
     ),
-    "CosmosTransformer3DModel": Case(
-        VIDEO, {"adaln_lora_dim": 8, "max_size": (4, 8, 8), "concat_padding_mask": False}
-    ),
+    "CosmosTransformer3DModel": Case(VIDEO, {"adaln_lora_dim": 8, "max_size": (4, 8, 8), "concat_padding_mask": False}),
     "DiTTransformer2DModel": Case((1, 4, 8, 8), {}, {"class_labels": _long(1)}),
     "EasyAnimateTransformer3DModel": Case(VIDEO, {"patch_size": 2, "attention_head_dim": 16}),
     "ErnieImageTransformer2DModel": Case(
@@ -337,9 +335,7 @@ CASES = {
     "PAN2Transformer3DModel": Case(VIDEO),
     "PRXTransformer2DModel": Case(IMAGE, {"axes_dim": [6, 6]}),
     "PixArtTransformer2DModel": Case(IMAGE),
-    "PriorTransformer": Case(
-        (1, TEXT), {"embedding_dim": TEXT, "num_embeddings": WORDS}, {"proj_embedding": POOLED}
-    ),
+    "PriorTransformer": Case((1, TEXT), {"embedding_dim": TEXT, "num_embeddings": WORDS}, {"proj_embedding": POOLED}),
     "QwenImage21Transformer2DModel": Case(
         TOKENS, {}, {"img_shapes": [[(1, 2, 4)]], "img_mask": torch.arange(WORDS + 2)[None] >= WORDS}
     ),
@@ -356,14 +352,12 @@ CASES = {
     "SkyReelsV2Transformer3DModel": Case(VIDEO),
     "StableAudio3DiTModel": Case(
         SOUND,
-        {"io_channels": 4, "embed_dim": 64, "num_memory_tokens": 2}
-        | _each(TEXT, "cond_token_dim global_cond_dim"),
+        {"io_channels": 4, "embed_dim": 64, "num_memory_tokens": 2} | _each(TEXT, "cond_token_dim global_cond_dim"),
         {"global_hidden_states": POOLED},
     ),
     "StableAudioDiTModel": Case(
         SOUND,
-        {"num_key_value_attention_heads": 1}
-        | _each(TEXT, "global_states_input_dim cross_attention_input_dim"),
+        {"num_key_value_attention_heads": 1} | _each(TEXT, "global_states_input_dim cross_attention_input_dim"),
         {"global_hidden_states": POOLED[None], "encoder_attention_mask": None},
     ),
     "WanAnimate2Transformer3DModel": Case(

@@ -1,7 +1,6 @@
 """Seeded weights and inputs for small models."""
 
 import torch
-from diffusers.models.embeddings import TimestepEmbedding
 
 
 def noise(*shape, seed=0):
@@ -21,8 +20,8 @@ def build(cls, seed=0, **config):
             else:
                 weight.normal_(0, 0.5 * weight[0].numel() ** -0.5 if weight.ndim > 1 else 0.1)
     for module in model.modules():
-        if isinstance(module, TimestepEmbedding) and module.linear_1.in_features % 2 == 0:
+        if type(module).__name__ in ("TimestepEmbedding", "TimestepEmbedder"):
             # Random weights on the fast sinusoids make a model jump between steps as no trained one does.
-            waves = module.linear_1.weight.unflatten(1, (2, -1))
+            waves = next(module.parameters()).unflatten(1, (2, -1))
             waves[..., : waves.shape[-1] * 3 // 4] = 0
     return model
