@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
-from itertools import groupby, product
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -31,25 +31,39 @@ def _settings() -> Iterator[Setting]:
         yield Setting("fewer steps", f"steps/{factor}", fewer_steps=factor)
 
     # Warm-up 8 is cache-dit's default, and 4 the serving stacks'.
-    yield _setting("cache-dit", _cache_dit, warmup=8, fn=8, threshold=0.08)
-    yield _setting("cache-dit", _cache_dit, warmup=4, threshold=0.24, max_consecutive=3)
-    yield _setting("cache-dit", _cache_dit, warmup=4, threshold=0.4)
-    for mask in ("fast", "ultra"):
-        yield _setting("cache-dit", _cache_dit, warmup=4, mask=mask, taylor=1)
-    for warmup in (4, 2):
-        for threshold in (0.12, 0.24, 0.4, 0.8):
-            yield _setting("cache-dit", _cache_dit, warmup == 4, warmup=warmup, threshold=threshold, taylor=1)
-        for every in (4, 6, 10):
-            yield _setting("cache-dit", _cache_dit, warmup == 4, warmup=warmup, every=every, taylor=1)
+    options: dict[str, Any]
+    for options in (
+        {"warmup": 8, "fn": 8, "threshold": 0.08},
+        {"warmup": 4, "threshold": 0.24, "max_consecutive": 3},
+        *({"warmup": 4, "threshold": threshold, "taylor": 1} for threshold in (0.12, 0.24, 0.8)),
+        *({"warmup": 4, "mask": mask, "taylor": 1} for mask in ("fast", "ultra")),
+        *({"warmup": 4, "every": every, "taylor": 1} for every in (4, 6, 9)),
+        *({"warmup": 4, "every": every} for every in (7, 24)),
+        {"warmup": 2, "threshold": 0.16, "taylor": 1},
+        *({"warmup": 2, "every": every, "taylor": 1} for every in (4, 5, 7, 10)),
+        *({"warmup": 1, "every": every, "taylor": 2} for every in (4, 5)),
+    ):
+        yield _setting("cache-dit", _cache_dit, options["warmup"] >= 4, **options)
 
-    for threshold in (0.06, 0.12, 0.2, 0.32, 0.6):
+    for threshold in (0.08, 0.12, 0.17, 0.25, 0.4):
         yield _setting("FirstBlockCache", _first_block, threshold=threshold)
 
-    for warmup, span, interval in product((3, 1), ("blocks", "lite"), (3, 4, 5, 7)):
-        yield _setting("TaylorSeer", _taylorseer, warmup == 3, warmup=warmup, span=span, interval=interval)
+    for warmup, span, intervals, extra in (
+        (3, "lite", (3, 4, 5, 7, 14), {}),
+        (3, "blocks", (4, 6), {}),
+        (3, "lite", (4,), {"order": 2}),
+        (3, "lite", (5,), {"tail": 1}),
+        (1, "lite", (3, 4, 5, 6), {}),
+        (1, "blocks", (3, 4, 5), {}),
+        (1, "lite", (3, 4, 5), {"order": 2}),
+        (1, "lite", (4, 6), {"tail": 1}),
+    ):
+        for interval in intervals:
+            options = {"warmup": warmup, "span": span, "interval": interval, **extra}
+            yield _setting("TaylorSeer", _taylorseer, warmup == 3, **options)
 
     yield _setting("SeaCache", _seacache, threshold=0.25, max_consecutive=2)
-    for threshold in (0.15, 0.25, 0.4, 0.6, 0.9):
+    for threshold in (0.22, 0.3, 0.37, 0.45, 0.55, 0.7, 0.9):
         yield _setting("SeaCache", _seacache, threshold=threshold, max_consecutive=0)
     for limit in (2, 3, 4):
         yield _setting("SeaCache", _seacache, threshold=10, max_consecutive=limit)
@@ -73,7 +87,7 @@ def _cache_dit(
     mask: str | None = None,
     every: int | None = None,
 ) -> None:
-    """`mask` is one of its presets, and `every` an even mask after the warm-up; both are static."""
+    """`mask` is one of its presets, and `every` an even mask that computes the last step; both are static."""
     import cache_dit
 
     _isolate(pipe, stack)
@@ -87,11 +101,12 @@ def _cache_dit(
     whole = cache_dit.steps_mask(total_steps=total, mask_policy=mask) if mask else None
     configs, start = [], 0
     for index, steps in enumerate(loop.steps.values()):
-        warm = warmup if index == 0 or fn > 1 else 2  # as the serving stacks set a second expert
+        warm = warmup if index == 0 or fn > 1 else min(warmup, 2)  # as the serving stacks set a second expert
         # It reads a mask from the start for each expert, so each gets its own part.
-        part = whole[start : start + steps] if whole else None
+        part = [1, *whole[start + 1 : start + steps]] if whole else None
         if every:
             part = [int(step < warm or (step - warm + 1) % every == 0) for step in range(steps)]
+            part[-1] |= start + steps == total
         start += steps
         config = cache_dit.DBCacheConfig(
             Fn_compute_blocks=fn,
@@ -121,13 +136,16 @@ def _first_block(pipe: Any, loop: Work, stack: ExitStack, *, threshold: float) -
 
 
 def _taylorseer(
-    pipe: Any, loop: Work, stack: ExitStack, *, warmup: int, span: str, interval: int, order: int = 1
+    pipe: Any, loop: Work, stack: ExitStack, *, warmup: int, span: str, interval: int, order: int = 1, tail: int = 0
 ) -> None:
     """It forecasts the last block's output ("blocks") or the model's ("lite"), and skips every block.
 
-    As shipped it forecasts the attention layers alone, which saves less than half of the work.
+    As shipped it forecasts the attention layers alone, which saves less than half of the work. The last
+    `tail` steps compute.
     """
     from diffusers import TaylorSeerCacheConfig
+
+    last, steps = list(loop.steps.items())[-1]
 
     def config(expert: Any) -> Any:
         names = {module: re.escape(name) for name, module in expert.named_modules()}
@@ -137,6 +155,7 @@ def _taylorseer(
             cache_interval=interval,
             disable_cache_before_step=warmup,
             max_order=order,
+            disable_cache_after_step=steps - tail if expert is find_experts(pipe)[last] else None,
             taylor_factors_dtype=expert.dtype,  # its default, bfloat16, would cost a float32 model quality
             cache_identifiers=forecast,
             skip_predict_identifiers=["|".join(blocks)],

@@ -1,5 +1,6 @@
 """Decide which results in an output folder still hold for this run."""
 
+import inspect
 import json
 import os
 import platform
@@ -26,11 +27,11 @@ PACKAGES = ("torch", "diffusers", "transformers", "cache-dit", "dbcache-dit")
 def open_results(out: Path, pipe: Any, calls: Sequence[Call], tell: Callable[[str], None]) -> Results:
     """Empty results for this run, or the folder's where they are of the same model, calls and versions."""
     new = Results(
-        model=_describe_model(pipe),
+        model=describe_model(pipe),
         calls=[_describe(call) for call in calls],
         packages=_versions(),
         hardware=_describe_hardware(pipe),
-        code=_code_digest(),
+        code=code_digest(),
     )
     if not (path := out / "results.json").exists():
         return new
@@ -65,12 +66,14 @@ def _difference(old: Results, new: Results) -> str | None:
     return "is of other prompts, seeds or arguments" if old.calls != new.calls else None
 
 
-def _describe_model(pipe: Any) -> dict[str, str]:
+def describe_model(pipe: Any) -> dict[str, str]:
     parts = sorted(pipe.components.items())
     weights = [p for _, part in parts if isinstance(part, torch.nn.Module) for p in part.parameters()]
     configs = [getattr(pipe.components.get("scheduler"), "config", {}), pipe.config]
     # Component entries and private keys say where things were loaded from, and not what they do.
     settings = [{k: v for k, v in c.items() if k[0] != "_" and k not in pipe.components} for c in configs]
+    parameters = inspect.signature(pipe.__call__).parameters
+    settings.append({name: _describe(parameter.default) for name, parameter in parameters.items()})
     return {
         "pipeline": type(pipe).__name__,
         "source": Path(pipe.config.get("_name_or_path", "")).name,
@@ -130,7 +133,7 @@ def _versions() -> dict[str, str]:
     return versions
 
 
-def _code_digest() -> str:
+def code_digest() -> str:
     """The version number alone would miss a change in a clone."""
     root = Path(__file__).parents[1]
     files = [p for p in root.rglob("*.py") if p.relative_to(root).parts[0] not in ("bench", "cli", "demo")]

@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from filelock import FileLock
 
 from dbcache import DBCacheConfig, bench, enable_cache
 from dbcache.bench import measure, peers, store
@@ -58,7 +59,7 @@ def test_work_is_counted_and_summaries_follow_from_it(flux, tmp_path):
 @pytest.mark.parametrize("build", [builders.wan_t2v, builders.flux])
 def test_every_peer_skips_work_and_leaves_no_trace(build, tmp_path, monkeypatch):
     pytest.importorskip("cache_dit")
-    names = ("steps/3", "warmup=2 every=4 taylor=1", "threshold=0.6", "threshold=10 max_consecutive=2")
+    names = ("steps/3", "warmup=2 every=4 taylor=1", "threshold=0.4", "threshold=10 max_consecutive=2")
     names += ("warmup=1 span=lite interval=3", "warmup=1 span=blocks interval=3")
     settings = [setting for setting in peers.sweep() if setting.name in names]
     monkeypatch.setattr("dbcache.bench.runner.sweep", lambda quick: settings)
@@ -131,7 +132,7 @@ def test_only_what_is_new_or_asked_for_runs_again(flux, tmp_path, generations, m
     assert work([HALF, ALWAYS]) == (1, 2)
     assert work([HALF, ALWAYS], redo=["timings"]) == (0, 3)
     assert work([HALF], redo=["dbcache"]) == (1, 2)
-    monkeypatch.setattr(store, "_code_digest", lambda: "edited")
+    monkeypatch.setattr(store, "code_digest", lambda: "edited")
     assert work([HALF]) == (1, 2)
     monkeypatch.setattr(store, "_describe_hardware", lambda _: {"cpu": "another"})
     assert work([HALF]) == (0, 2)
@@ -173,6 +174,8 @@ def test_bad_input_is_refused_before_any_generation(flux, tmp_path, generations,
     with monkeypatch.context() as patch:
         patch.setenv("DBCACHE_ENABLED", "false")
         refused("DBCACHE_ENABLED")
+    with FileLock(tmp_path / "frames" / ".lock"):
+        refused("another run")
     enable_cache(pipe, DBCacheConfig())
     refused("must be uncached")
     assert not generations
