@@ -145,9 +145,9 @@ class Cache:
                 raise ValueError(f"step is {index}, but must be from {clock.step} to {clock.steps - 1}")
             clock.move_to(int(index))
 
-    def _open_request(self, schedule: Schedule) -> Request:
-        request = self._target.open_request(self.config, schedule)
-        self._thread.stats = self._latest = request.stats
+    def _open_request(self, schedule: Schedule) -> Request | None:
+        if request := self._target.open_request(self.config, schedule):
+            self._thread.stats = self._latest = request.stats
         return request
 
     @contextmanager
@@ -156,7 +156,8 @@ class Cache:
         if (opened := routing.scope_of(models[0])) and opened.session.scheduler() is None:
             yield  # the user marks the steps
             return
-        self._target.check(self.config)
+        with self._target.sharing_errors():
+            self._target.check(self.config)
         session = Session(self._open_request, lambda: getattr(pipe, "scheduler", None), pipe)
         session.ignore_present_timesteps()
         with routing.scope(session, models):

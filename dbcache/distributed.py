@@ -1,45 +1,55 @@
 """Agreement between the ranks that share a sample or a collective."""
 
-from collections.abc import Mapping, Sequence
+import textwrap
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-_joined: dict[tuple[dist.ProcessGroup, ...], dist.ProcessGroup] = {}
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Ranks:
-    """`group` decides together, and `sequence` splits the tokens. Both are None in a process that runs alone."""
+    """The ranks that decide together. The default is a process that runs alone."""
 
-    group: dist.ProcessGroup | None = None
-    sequence: dist.ProcessGroup | None = None
+    groups: tuple[dist.ProcessGroup, ...] = ()  # one; or the axes of a mesh, where no group spans them
+    sequence: dist.ProcessGroup | None = None  # the ranks that split the tokens
+    same_input: bool = True  # whether the model's arguments are sure to have one shape on all ranks
 
     @property
     def logs(self) -> bool:
-        return self.group is None or self.group.rank() == 0
+        return all(group.rank() == 0 for group in self.groups)
 
     def add_up(self, values: Tensor) -> list[float]:
         """The sums over all ranks: a decision's one collective, and its one wait for the device."""
-        if self.group is not None:
-            dist.all_reduce(values, group=self.group)
+        if len(self.groups) > 1:
+            values = values.double()  # exact, so that groups that add in different orders still agree
+        for group in self.groups:
+            dist.all_reduce(values, group=group)
         return values.tolist()
 
+    def gather(self, value: T) -> dict[int, T]:
+        """Every rank's value, in the order of their global ranks."""
+        found = {dist.get_rank() if self.groups else 0: value}
+        for group in self.groups:
+            parts: list[Any] = [None] * group.size()
+            dist.all_gather_object(parts, found, group=group)
+            found = {rank: theirs for part in parts for rank, theirs in part.items()}
+        return dict(sorted(found.items()))
+
     def require_same(self, facts: Mapping[str, Any]) -> None:
-        """Raise on every rank if any fact differs between them."""
-        if self.group is None:
-            return
-        gathered: list[Any] = [None] * self.group.size()
-        dist.all_gather_object(gathered, dict(facts), group=self.group)
-        ranks = dist.get_process_group_ranks(self.group)
-        for name in dict.fromkeys(name for theirs in gathered for name in theirs):
-            values = [theirs.get(name) for theirs in gathered]
-            if any(value != values[0] for value in values):
+        """Raise on every rank if a fact differs between those that state it."""
+        gathered = self.gather(dict(facts))
+        for name in dict.fromkeys(name for theirs in gathered.values() for name in theirs):
+            values = {rank: theirs[name] for rank, theirs in gathered.items() if name in theirs}
+            first, *others = values.values()
+            if any(value != first for value in others):
                 seen = ", ".join(
-                    f"rank {rank} has {value}" for rank, value in zip(ranks, values, strict=True)
+                    f"rank {rank} has {textwrap.shorten(str(value), 300)}" for rank, value in values.items()
                 )
                 raise ValueError(f"the ranks disagree on {name}: {seen}. Give every rank the same.")
 
@@ -64,25 +74,3 @@ class Ranks:
             return None
         padding = [0, 0] * (whole.ndim - 1 - axis) + [0, length - shard.shape[axis]]
         return torch.nn.functional.pad(shard, padding)
-
-
-def join(groups: Sequence[dist.ProcessGroup]) -> dist.ProcessGroup | None:
-    """One group of all the ranks that `groups` tie together, directly or through each other."""
-    members = {group: set(dist.get_process_group_ranks(group)) for group in groups if group.size() > 1}
-    for group, ranks in members.items():
-        if all(others <= ranks for others in members.values()):
-            return group
-    key = tuple(members)
-    if key and key not in _joined:
-        reached = {dist.get_rank()}
-        for group in key:  # the groups are axes of a mesh, so one sweep over them reaches every rank
-            gathered: list[Any] = [None] * group.size()
-            dist.all_gather_object(gathered, reached, group=group)
-            reached = reached.union(*gathered)
-        whole_world = len(reached) == dist.get_world_size()
-        _joined[key] = (
-            dist.group.WORLD
-            if whole_world
-            else dist.new_group(sorted(reached), use_local_synchronization=True)  # type: ignore[assignment]
-        )
-    return _joined.get(key)

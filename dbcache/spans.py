@@ -36,7 +36,7 @@ class InPlaceWatch:
         return torch.stack(findings).sum(0, keepdim=True) if findings else torch.zeros(1, device=device)
 
     def conclude(self, evidence: float) -> None:
-        if self._findings:
+        if self._findings and not self.collecting:  # else a rank is voting midway through its first pass
             self.copying, self._findings = evidence != 0, []
 
 

@@ -1,12 +1,17 @@
 """Finding the ranks that a model's blocks make collectives with."""
 
 from collections.abc import Iterable, Sequence
+from typing import cast
 
 import torch.distributed as dist
 from torch import nn
 
 from dbcache.adapters import private
-from dbcache.distributed import Ranks, join
+from dbcache.distributed import Ranks
+
+Groups = tuple[dist.ProcessGroup, ...]
+
+_joined: dict[Groups, Groups] = {}
 
 
 def find_ranks(models: Iterable[nn.Module], given: Sequence[dist.ProcessGroup]) -> Ranks:
@@ -18,7 +23,26 @@ def find_ranks(models: Iterable[nn.Module], given: Sequence[dist.ProcessGroup]) 
         if (group := private.context_parallel_group(model)) is not None:
             sequences.append(group)
         weights += _weight_groups(model)
-    return Ranks(join(list(dict.fromkeys(sequences + weights))), sequences[0] if sequences else None)
+    return Ranks(_join(sequences + weights), next(iter(sequences), None), same_input=not (given or weights))
+
+
+def _join(groups: Sequence[dist.ProcessGroup]) -> Groups:
+    """One group of all the ranks that `groups` tie together, or else the fewest that reach them in turn."""
+    members: dict[frozenset[int], dist.ProcessGroup] = {}
+    for group in groups:
+        members.setdefault(frozenset(dist.get_process_group_ranks(group)), group)
+    axes = tuple(
+        group for ranks, group in members.items() if len(ranks) > 1 and not any(ranks < o for o in members)
+    )
+    if len(axes) > 1 and axes not in _joined:
+        states = Ranks(axes).gather(private.new_group_state())
+        if len(states) == dist.get_world_size():
+            _joined[axes] = (cast(dist.ProcessGroup, dist.group.WORLD),)
+        elif None not in states.values() and len(set(states.values())) == 1:
+            _joined[axes] = (dist.new_group(list(states), use_local_synchronization=True),)
+        else:  # making a group would wait for ranks that serve other requests
+            _joined[axes] = axes
+    return _joined.get(axes, axes)
 
 
 def _weight_groups(model: nn.Module) -> list[dist.ProcessGroup]:

@@ -57,6 +57,16 @@ def fsdp_groups(module: nn.Module) -> list[dist.ProcessGroup]:
     return [_read(mesh, "shard_process_group", "torch") for mesh in meshes if mesh.shard_mesh_dim is not None]
 
 
+def new_group_state() -> int | None:
+    """What must be equal among some ranks for them to make a group without the rest. None if they never can.
+
+    torch names such a group by how many this rank has, and splits it from the whole world if that has a device.
+    """
+    if _read(dist.group.WORLD, "bound_device_id", "torch") is not None:
+        return None
+    return len(_read(_read(dist.distributed_c10d, "_world", "torch"), "pg_names", "torch"))
+
+
 def _diffusers_hooks(module: nn.Module) -> dict[str, Any]:
     registry = vars(module).get("_diffusers_hook")
     return {} if registry is None else dict(_read(registry, "hooks"))

@@ -62,15 +62,15 @@ class Request:
         self.stats = Stats(schedule.steps)
         self._leading: Expert | None = None
         self._rule: Rule | None = None
-        if not config.enabled:
-            return
         facts = config.model_dump(mode="json") | {"the number of steps": schedule.steps}
+        if ranks.groups:  # it waits for the device
+            facts["the second expert's first step"] = schedule.switch()
         try:
-            self._rule = make_rule(self)
+            self._rule = make_rule(self) if config.enabled else None
         except ValueError as error:
             ranks.require_same(facts | {"an error": str(error)})  # no rank may leave before the others know
             raise
-        ranks.require_same(facts | {"an error": None} | self._rule.facts())
+        ranks.require_same(facts | {"an error": None} | (self._rule.facts() if self._rule else {}))
 
     def call(
         self, model: nn.Module, name: str | None, args: Sequence[Any], kwargs: dict[str, Any]

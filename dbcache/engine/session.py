@@ -21,7 +21,10 @@ _NO_CLOCK = (
 
 class Session:
     def __init__(
-        self, open_request: Callable[[Schedule], Request], scheduler: Callable[[], Any], pipe: Any = None
+        self,
+        open_request: Callable[[Schedule], Request | None],
+        scheduler: Callable[[], Any],
+        pipe: Any = None,
     ) -> None:
         self.request: Request | None = None
         self.scheduler = scheduler
@@ -32,10 +35,9 @@ class Session:
         self._timestep: Tensor | None = None
 
     def begin(self, schedule: Schedule | None) -> None:
-        """Start a request. One step alone is a server's warm-up, and leaves no trace."""
         self.end(completed=False)
         self._stepped, self._timestep = False, None
-        if schedule is not None and schedule.steps > 1:
+        if schedule is not None:
             self.request = self._open_request(schedule)
 
     def end(self, *, completed: bool) -> None:

@@ -1,7 +1,8 @@
 """What a user enabled the cache on. It is looked at anew for each request, so replaced parts are followed."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch.distributed as dist
@@ -67,11 +68,23 @@ class Target:
         """Raise if a request with these settings could not run."""
         self._describe(config)
 
-    def open_request(self, config: DBCacheConfig, schedule: Schedule) -> Request:
-        experts, blocks = self._describe(config)
-        ranks = find_ranks(
-            self.models().values() if config.enabled else (), self._groups if config.enabled else ()
-        )
+    @contextmanager
+    def sharing_errors(self) -> Iterator[None]:
+        """Before a request opens: the other ranks will wait for this one, so they must hear of its error."""
+        try:
+            yield
+        except (ValueError, TypeError) as error:
+            find_ranks(self.models().values(), self._groups).require_same({"an error": str(error)})
+            raise
+
+    def open_request(self, config: DBCacheConfig, schedule: Schedule) -> Request | None:
+        """One step alone is a server's warm-up, and leaves no trace."""
+        with self.sharing_errors():
+            experts, blocks = self._describe(config)
+        ranks = find_ranks(self.models().values(), self._groups)
+        if schedule.steps <= 1:
+            ranks.require_same({"the number of steps": schedule.steps, "an error": None})
+            return None
 
         def make_rule(request: Request) -> Rule:
             return ThresholdRule(request, blocks, self._valid_tokens)

@@ -64,9 +64,7 @@ class ThresholdRule:
         branch = turn.branches.pop(call.branch, None)
         verdict = self._decide_by_schedule(turn, branch)
         if branch is None or branch.form != call.form:
-            # Ranks decide from their history alone whether to vote, since only one of them may see a new shape.
-            if branch is not None and (verdict is not None or request.ranks.group is None):
-                verdict = Verdict(False, Reason.NEW_INPUT)
+            verdict = self._with_nothing_stored(verdict)
             branch = Branch(call.form, skipped=branch.skipped if branch else 0)
         static = bool(turn.mask) and turn.config.mask_policy == "static"
         current = Pass(
@@ -121,6 +119,20 @@ class ThresholdRule:
         """The config's mask, over the steps from `first_step` on."""
         mask = fit_mask(config.mask, self._request.schedule.steps - first_step)
         return (True,) * first_step + mask if mask else ()
+
+    def _with_nothing_stored(self, verdict: Verdict | None) -> Verdict | None:
+        """A rank may be the only one to see a new shape, so it may not leave the path that the others take."""
+        ranks = self._request.ranks
+        if verdict is not None and not verdict.skip:
+            return verdict
+        if ranks.same_input or not ranks.groups:
+            return Verdict(False, Reason.NEW_INPUT)
+        if verdict is None:
+            return None  # its vote makes all of them compute
+        raise ValueError(
+            f"the model's input changed shape at step {self._request.clock.step}, which the ranks skip without "
+            'asking each other. Use mask_policy="dynamic" and fn above 0, or a request for each shape'
+        )
 
     def _decide_by_schedule(self, turn: Turn, branch: Branch | None) -> Verdict | None:
         if branch is None:
