@@ -27,7 +27,7 @@ class InPlaceWatch:
     def inspect(self, given: Tensor, kept: Tensor, outputs: Sequence[Tensor]) -> None:
         if self.collecting:
             # An input that is handed on could be overwritten by a later block, or by the loop.
-            handed_on = any(torch._C._is_alias_of(given, output) for output in outputs)
+            handed_on = any(torch._C._is_alias_of(given, out) for out in outputs)  # type: ignore[attr-defined]
             self._findings.append((given != kept).any() | handed_on)
 
     def evidence(self, device: torch.device) -> Tensor:

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -62,7 +62,7 @@ def named_tensors(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str
     return {name: bound[name] for name in (*names, *bound) if isinstance(bound.get(name), Tensor)}
 
 
-def form_of(value: Any) -> Hashable:
+def form_of(value: Any) -> object:
     """What must stay the same in a call's arguments for stored results to apply: all but the numbers."""
     if isinstance(value, Tensor):
         return value.shape, value.dtype

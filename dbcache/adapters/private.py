@@ -1,5 +1,8 @@
 """Every private attribute that we read from diffusers, torch and cache-dit. A missing one is a clear error."""
 
+import contextlib
+import copy
+import sys
 from importlib.metadata import version
 from typing import Any
 
@@ -12,6 +15,14 @@ _DIFFUSERS_CACHE_HOOKS = ("_cache", "fbc_", "pyramid_attention_broadcast")
 def uncompiled(module: nn.Module) -> nn.Module:
     """The module inside what `torch.compile` returned."""
     return module._modules.get("_orig_mod") or module
+
+
+def register_like(hooked: type, plain: type) -> None:
+    """diffusers looks blocks up by their exact class, as when a guider leaves one out during a request."""
+    if helpers := sys.modules.get("diffusers.hooks._helpers"):
+        registry = _read(helpers, "TransformerBlockRegistry")
+        with contextlib.suppress(ValueError):  # it does not know the plain class either
+            registry.register(hooked, copy.copy(registry.get(plain)))
 
 
 def other_cache(model: nn.Module, blocks: list[nn.Module]) -> str | None:

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from dbcache import hooks
+from dbcache.adapters import private
 from dbcache.config import DBCacheConfig
 from dbcache.engine.blocks import Memory, Pass, call_block, current_pass
 from dbcache.engine.request import Call, Request
@@ -58,7 +59,10 @@ class ThresholdRule:
 
     def call(self, call: Call) -> Handling:
         while self._unhooked:  # here, so that a request that is refused leaves no hook behind
-            self._hooks.callback(hooks.attach(self._unhooked.pop()(), __call__=call_block))
+            block = self._unhooked.pop()()
+            plain = type(block)
+            self._hooks.callback(hooks.attach(block, __call__=call_block))
+            private.register_like(type(block), plain)
         request, turn = self._request, self._turn(call)
         # Taken out while the blocks run, so that a call that fails leaves no half-written state.
         branch = turn.branches.pop(call.branch, None)
