@@ -57,7 +57,7 @@ def clock(pipe: Any, call: Call) -> Clock:
     """Time a call. The loop runs from the first expert's first pass to the scheduler's last step."""
     device = pipe._execution_device
     stages: dict[str, float] = {}
-    stage, steps = "set-up", 0
+    stage, steps, since = "set-up", 0, time.perf_counter()
 
     def enter(next_stage: str) -> None:
         nonlocal stage, since
@@ -81,7 +81,6 @@ def clock(pipe: Any, call: Call) -> Clock:
         if hasattr(pipe, "encode_prompt"):
             _around(stack, pipe, "encode_prompt", lambda: enter("text encoding"), lambda: enter("set-up"))
         _reset_peak(device)
-        since = time.perf_counter()
         enter("set-up")
         stages.clear()  # that was the wait for earlier work
         generate(pipe, call)
@@ -105,7 +104,7 @@ def _fan_in(layer: nn.Module) -> int:
 
 def _watch_loop(stack: ExitStack, pipe: Any, on_expert: Callable[[str], None], on_step: Callable[[], None]) -> None:
     for name, expert in find_experts(pipe).items():
-        hook = torch.compiler.disable(lambda *_, name=name: on_expert(name))
+        hook = torch.compiler.disable(lambda *_, name=name: on_expert(name))  # type: ignore[no-untyped-call]
         stack.enter_context(expert.register_forward_pre_hook(hook))
     _around(stack, pipe.scheduler, "step", lambda: None, on_step)
 

@@ -90,7 +90,7 @@ def _to_floats(image: Image.Image) -> Array:
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):  # 16-bit grey, which a conversion to RGB would clip
         return np.stack([np.asarray(image) / 65535] * 3, axis=-1)
-    return np.asarray(image.convert("RGB")) / 255
+    return np.asarray(image.convert("RGB"), dtype=np.float64) / 255
 
 
 def _read_video(path: Path) -> Iterator[Array]:

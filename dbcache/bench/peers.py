@@ -31,7 +31,7 @@ def _settings() -> Iterator[Setting]:
         yield Setting("fewer steps", f"steps/{factor}", fewer_steps=factor)
 
     # Warm-up 8 is cache-dit's default, and 4 the serving stacks'.
-    options: dict[str, Any]
+    options: Any
     for options in (
         {"warmup": 8, "fn": 8, "threshold": 0.08},
         {"warmup": 4, "threshold": 0.24, "max_consecutive": 3},
@@ -171,7 +171,7 @@ def _seacache(pipe: Any, loop: Work, stack: ExitStack, *, threshold: float, max_
     from diffusers import SeaCacheConfig
 
     config = SeaCacheConfig(threshold, max_consecutive_cached=max_consecutive, raw_vision_callback=_latents)
-    _enable(pipe, stack, lambda _: config)
+    experts = _enable(pipe, stack, lambda _: config)
 
     def with_step(context: Callable[..., Any], name: str, **given: Any) -> Any:
         scheduler = pipe.scheduler
@@ -179,7 +179,7 @@ def _seacache(pipe: Any, loop: Work, stack: ExitStack, *, threshold: float, max_
         where = {"step_index": step, "sigma": float(scheduler.sigmas[step])}
         return context(name, **where | {"num_inference_steps": len(scheduler.timesteps)} | given)
 
-    for expert in find_experts(pipe).values():
+    for expert in experts:
         vars(expert)["cache_context"] = partial(with_step, expert.cache_context)
 
 
@@ -194,11 +194,13 @@ def _latents(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[
     return list(latents.unsqueeze(2) if latents.ndim == 4 else latents[:, :channels])
 
 
-def _enable(pipe: Any, stack: ExitStack, config: Callable[[Any], Any]) -> None:
+def _enable(pipe: Any, stack: ExitStack, config: Callable[[Any], Any]) -> list[Any]:
     _isolate(pipe, stack)
-    for expert in find_experts(pipe).values():
+    experts: list[Any] = list(find_experts(pipe).values())
+    for expert in experts:
         expert.enable_cache(config(expert))
         stack.callback(expert.disable_cache)
+    return experts
 
 
 def _isolate(pipe: Any, stack: ExitStack) -> None:

@@ -48,7 +48,7 @@ def load_pipeline(
         pipe = demo.load_pipeline().to(dtype=precision)
     else:
         pipe = _from_pretrained(model, pipeline, precision)
-    experts = find_experts(pipe)
+    experts: dict[str, Any] = find_experts(pipe)
     if ulysses > 1:
         ranks.shard(pipe, ulysses)
     if offload == "group":

@@ -38,7 +38,7 @@ def shard(pipe: Any, degree: int, *, mesh: Any = None, uneven: bool = True) -> N
     from diffusers import ContextParallelConfig
     from diffusers.hooks import context_parallel
 
-    parts = [pipe] if isinstance(pipe, torch.nn.Module) else pipe.components.values()
+    parts: Any = [pipe] if isinstance(pipe, torch.nn.Module) else pipe.components.values()
     if not (models := [part for part in parts if getattr(part, "_cp_plan", None)]):
         raise ValueError(f"diffusers has no context-parallel plan for {type(pipe).__name__}")
     options = {"mesh": mesh} if mesh is not None else {}

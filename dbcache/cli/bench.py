@@ -72,7 +72,7 @@ def bench(
         peers="quick" if peers and quick else peers,
         repeats=repeats if repeats is not None else 2 if quick else 3,
         perceptual=perceptual,
-        redo=[part.value for part in redo or ()],  # type: ignore[misc]
+        redo=[part.value for part in redo or ()],
     )
     names = {methods.ours(each).name for each in chosen}  # the folder may hold other runs' configs too
     rows = [row for row in results.of("dbcache") if row.name in names]
