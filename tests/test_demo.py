@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 
+import accelerate
 import numpy as np
 import pytest
 import torch
@@ -113,6 +114,17 @@ def test_the_pipeline_runs_in_bfloat16():
     frames = pipe(demo.PROMPTS[0], num_inference_steps=2, output_type="pt").frames
     assert frames.dtype == pipe.text_encoder.dtype == torch.bfloat16
     assert frames.isfinite().all()
+
+
+@pytest.mark.parametrize("model", [demo, flux_model])
+def test_offloading_changes_nothing(model):
+    pipe = quiet(model.load_pipeline())
+    call = {"num_inference_steps": 2, "output_type": "pt"}
+    expected = pipe(model.PROMPTS[0], generator=seeded(), **call)[0]
+    for part in pipe.components.values():
+        if isinstance(part, torch.nn.Module):
+            accelerate.cpu_offload(part, torch.device("cpu"))
+    torch.testing.assert_close(pipe(model.PROMPTS[0], generator=seeded(), **call)[0], expected)
 
 
 def test_an_unknown_word_lists_the_vocabulary(wan, flux):

@@ -61,7 +61,7 @@ class PixelVAE(ModelMixin, ConfigMixin):  # type: ignore[misc]
     def __init__(self, fold: int = 1, **config: Any) -> None:
         super().__init__()
         self.register_to_config(fold=fold, **config)
-        self.anchor = nn.Parameter(torch.zeros(1), requires_grad=False)  # carries the device and the dtype
+        self.anchor = nn.LayerNorm(1)  # never run: pipelines read the device and the dtype from a layer
 
     def decode(self, latents: Tensor, return_dict: bool = False) -> tuple[Tensor]:
         return (torch.pixel_shuffle(latents, self.config.fold),)
