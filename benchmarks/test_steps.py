@@ -13,7 +13,7 @@ LINEAR = 13  # ten times the work, with room for noise and for the smaller run's
 
 @pytest.mark.parametrize("kind", ["Skipped", "Computed", "Warm-up"])
 def test_own_work_in_a_step(kind, device, dtype, hidden_shape, calls, race, report):
-    rounds = 5
+    rounds = 7
     steps = (rounds + 1) * calls + 1
     warmup = steps if kind == "Warm-up" else 1
     tensors = activations(hidden_shape, dtype, device)
@@ -37,22 +37,29 @@ def test_hook_overhead_for_each_block(device, race, report):
     report(Figure("Call of an empty block", ours, "without a hook", baseline, at_most=20, form="cost"))
 
 
+def test_ten_times_the_tokens(device, calls, race, report):
+    rounds, tokens = 5, 7_560 if device == "cuda" else 4_095
+    pairs = (rounds + 1) * calls  # of a skipped and a computed step
+    few, many = (FreeModel(activations((1, n, 5_120), torch.bfloat16, device)) for n in (tokens, 10 * tokens))
+    with (
+        under_dbcache(few, 2 * pairs + 1, max_consecutive=1) as small,
+        under_dbcache(many, 2 * pairs + 1, max_consecutive=1) as large,
+    ):
+        small(), large()
+        seconds = race(rounds, lambda: (large(), large()), calls, few=lambda: (small(), small()))
+    assert 1 < few.computed_steps == many.computed_steps == len(many.stack[0].calls) // 2 + 1
+    name = f"Two steps at {10 * tokens:,} tokens"
+    report(Figure(name, seconds["ours"], f"{tokens:,} tokens", seconds["few"], at_most=LINEAR, form="cost"))
+
+
 def request(tensors, steps, at_end=lambda: None):
-    """One request in which the first half of the steps compute, and the others skip."""
+    """One request in which every other step is skipped."""
     model = FreeModel(tensors)
-    with under_dbcache(model, steps, warmup=steps // 2) as step:
+    with under_dbcache(model, steps, max_consecutive=1) as step:
         for _ in range(steps):
             step()
         at_end()
     assert model.computed_steps == steps // 2
-
-
-def test_ten_times_the_tokens(device, race, report):
-    tokens = 7_560 if device == "cuda" else 3_276
-    few, many = (activations((1, n, 5_120), torch.bfloat16, device) for n in (tokens, 10 * tokens))
-    seconds = race(3, lambda: request(many, 4), few=lambda: request(few, 4))
-    name = f"Own time at {10 * tokens:,} tokens"
-    report(Figure(name, seconds["ours"], f"{tokens:,} tokens", seconds["few"], at_most=LINEAR, form="cost"))
 
 
 def test_ten_times_the_steps(device, race, report):
@@ -62,7 +69,7 @@ def test_ten_times_the_steps(device, race, report):
     for steps in (40, 400):
         request(tensors, steps, at_end=lambda: held.append(live_tensor_bytes() - before))
     report(
-        Figure("Own time at 400 steps", seconds["ours"], "40 steps", seconds["few"], at_most=LINEAR, form="cost"),
+        Figure("A request of 400 steps", seconds["ours"], "40 steps", seconds["few"], at_most=LINEAR, form="cost"),
         Figure("Tensors held at 400 steps", held[1], "40 steps", held[0], at_most=1, form="bytes"),
     )
 
