@@ -12,7 +12,7 @@ from dbcache.config import DBCacheConfig
 
 Configs = Sequence[DBCacheConfig | Mapping[str, Any]]
 
-QUICK: Configs = ({}, {"payback": True}, {"speedup": 3})
+QUICK: Configs = ({}, {"speedup": 3})
 LADDER: Configs = (
     *(
         rule | {"payback": payback}

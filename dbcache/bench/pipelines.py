@@ -45,7 +45,9 @@ def load_pipeline(
     if model is None:
         from dbcache import demo
 
-        pipe = demo.load_pipeline().to(dtype=precision)
+        pipe = demo.load_pipeline()
+        if precision != torch.float32:
+            pipe.to(dtype=precision)
     else:
         pipe = _from_pretrained(model, pipeline, precision)
     experts: dict[str, Any] = find_experts(pipe)

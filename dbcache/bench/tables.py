@@ -7,6 +7,8 @@ from dbcache.bench.results import DBCACHE, GATE_PSNR, GATE_SSIM, UNCACHED, Resul
 
 Table = list[dict[str, str]]
 
+EXPERTS = {"transformer": "first expert", "transformer_2": "second expert"}
+
 
 def title(row: Row) -> str:
     return f"{row.method} {row.name}".strip()
@@ -51,6 +53,8 @@ def stage_table(results: Results) -> Table:
     for row in results.of(UNCACHED) + results.of(DBCACHE):
         if (speed := row.speed) and (quality := row.quality):
             seconds = speed.stages | {"a step": speed.seconds_per_step}
+            if "transformer_2" in seconds:
+                seconds = {EXPERTS.get(name, name): value for name, value in seconds.items()}
             cells = {"setting": title(row)} | {name: f"{s:.3f}" for name, s in seconds.items()}
             table.append(cells | {"peak memory": size(speed.peak_bytes), "cache": size(quality.cache_bytes)})
     return table

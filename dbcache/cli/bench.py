@@ -62,7 +62,7 @@ def bench(
         compile=compile,
         ulysses=ulysses,
     )
-    calls = pipelines.make_calls(texts or pipelines.default_prompts(model)[: 2 if quick else None], numbers, **shared)
+    calls = pipelines.make_calls(texts or pipelines.default_prompts(model)[: 1 if quick else None], numbers, **shared)
     chosen = configs or (methods.QUICK if quick else methods.LADDER)
     results = run(
         pipe,

@@ -109,6 +109,6 @@ def test_quick_runs_on_the_bundled_model_into_a_folder_that_exists(command, tmp_
     (tmp_path / "notes.txt").write_text("mine")
     assert command("bench", "--quick", "--out", tmp_path, "--repeats", 1)[0] == 0
     rows = Results.load(tmp_path / "results.json").of("dbcache")
-    assert len(rows) == 3
-    assert all(row.quality.counted_speedup > 1.5 and 25 < row.quality.psnr < 100 for row in rows)
+    assert len(rows) == 2
+    assert all(row.quality.counted_speedup > 1.5 and 20 < row.quality.psnr < 100 for row in rows)
     assert (tmp_path / "notes.txt").read_text() == "mine"

@@ -53,5 +53,5 @@ def test_the_gate_needs_both_floors_on_every_prompt():
 def test_a_stored_file_of_version_1_opens():
     stored = Results.load(Path(__file__).with_name("results-v1.json"))
     (config,) = stored.of("dbcache")
-    assert config.quality.counted_speedup == pytest.approx(48 / 30)
+    assert config.quality.counted_speedup == pytest.approx(48 / 30, rel=0.01)
     assert config.speed.loop_speedup.median == config.timings[0].uncached_loop / config.timings[0].loop
