@@ -9,9 +9,10 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch.distributed as dist
+from torch import nn
 
 from dbcache import env
-from dbcache.adapters import schedulers
+from dbcache.adapters import private, schedulers
 from dbcache.adapters.schedulers import Schedule
 from dbcache.config import DBCacheConfig
 from dbcache.engine import routing
@@ -70,8 +71,9 @@ def disable_cache(target: Any) -> None:
     """Undo `enable_cache`. Does nothing where the cache is not on."""
     with _lock:
         for key in target if isinstance(target, list | tuple) else [target]:
-            if key is not None and key in _caches:
-                _caches[key]._uninstall()
+            for enabled in (key, private.uncompiled(key)) if isinstance(key, nn.Module) else (key,):
+                if enabled is not None and enabled in _caches:
+                    _caches[enabled]._uninstall()
 
 
 class Cache:
@@ -178,6 +180,7 @@ class Cache:
                 own = Session(
                     self._open_request, (lambda: None) if scheduler is None else weakref.ref(scheduler)
                 )
+                own.claim()
                 self._loops = [*others, own]
                 for loop in self._loops:
                     if (watched := loop.scheduler()) is not None:

@@ -10,6 +10,7 @@ sits outside `forward`, so offloading and parallelism hooks come and go beneath 
 
 import copyreg
 import functools
+import inspect
 import threading
 import weakref
 from collections.abc import Callable, Generator
@@ -19,6 +20,12 @@ import torch
 
 Handling = Generator[None, Any, Any]
 Handler = Callable[[Any, list[Any], dict[str, Any]], Handling]
+
+_WHY_UNTRACED = (
+    "dbcache decides here, between graphs. With fullgraph=True, use compile_repeated_blocks, or compile a "
+    "pipeline's whole transformer and use DBCacheConfig(speedup=...)"
+)
+_UNTRACED = {"reason": _WHY_UNTRACED} if "reason" in inspect.signature(torch.compiler.disable).parameters else {}
 
 _lock = threading.RLock()
 _users: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
@@ -55,13 +62,24 @@ def _hooked_class(base: Any, handlers: tuple[tuple[str, Handler], ...]) -> type:
         build, args, *state = base.__reduce_ex__(self, max(protocol, 2))
         if build is copyreg.__newobj__:  # type: ignore[attr-defined]
             return copyreg._reconstructor, (base, object, None), *state  # type: ignore[attr-defined]
-        return build, tuple(base if arg is type(self) else arg for arg in args), *state
+        build, *args = (base if part is type(self) else part for part in (build, *args))
+        return build, tuple(args), *state
 
     members = {name: _intercept(base, name, handler) for name, handler in handlers}
     identity = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
-    return type(base)(  # type: ignore[no-any-return]
+    return _passing_for_base(type(base))(  # type: ignore[no-any-return]
         base.__name__, (base,), {**members, **identity, "__reduce_ex__": reduce, "_unhooked_class": base}
     )
+
+
+@functools.cache
+def _passing_for_base(metaclass: Any) -> Any:
+    """`from_pipe` drops a model whose type is not `==` the one it expects. The hash differs, for caches by class."""
+
+    def equal(cls: type, other: object) -> bool:
+        return other is cls or other is vars(cls).get("_unhooked_class", cls)
+
+    return type("Hooked", (metaclass,), {"__eq__": equal, "__hash__": type.__hash__})
 
 
 def _intercept(base: Any, name: str, handler: Handler) -> Callable[..., Any]:
@@ -85,7 +103,7 @@ def _intercept(base: Any, name: str, handler: Handler) -> Callable[..., Any]:
             raise
         return resume(handling.send, output)[1]
 
-    untraced = torch.compiler.disable(method, recursive=False)
+    untraced = torch.compiler.disable(method, recursive=False, **_UNTRACED)
     return functools.wraps(getattr(base, name), updated=())(untraced) if defined else untraced
 
 

@@ -1,27 +1,37 @@
 """Group offloading brings a group on at its first block, and off at its last. A skip can miss either."""
 
+from typing import Any
+
 from torch import nn
 
 from dbcache.adapters import private
 
 
-def stop_before(block: nn.Module) -> None:
-    """`block` is the first to be skipped: put back what was brought on for it."""
-    group = private.offload_group(block)
-    if group is not None and _comes_on_earlier(group, block):
-        if group.stream is not None:
-            group.stream.synchronize()
-        group.offload_()
+class OffloadGroups:
+    """Keeps the groups right through one call of a model. A group comes on only if one of its blocks runs."""
+
+    def __init__(self) -> None:
+        self._missed: list[Any] = []  # the groups that a skipped block would have brought on
+        self._skipping = False
+
+    def skip(self, block: nn.Module) -> None:
+        after_a_skip, self._skipping = self._skipping, True
+        group, first, last = private.offload_group(block)
+        # With a stream, each group is brought on by the one before it, if that one runs.
+        if first and (group.onload_self or after_a_skip):
+            self._missed.append(group)
+        if last and group not in self._missed:
+            _wait_for(group)
+            group.offload_()
+
+    def run(self, block: nn.Module) -> None:
+        """Call before a block that runs after skipped ones. diffusers itself makes up for a missed prefetch."""
+        if self._missed and (group := private.offload_group(block)[0]) in self._missed:
+            self._missed.remove(group)
+            group.onload_()
+            _wait_for(group)
 
 
-def resume_at(block: nn.Module) -> None:
-    """`block` is the first to run after a skip: bring on what a skipped block would have."""
-    group = private.offload_group(block)
-    if group is not None and _comes_on_earlier(group, block):
-        group.onload_()
-        if group.stream is not None:
-            group.stream.synchronize()
-
-
-def _comes_on_earlier(group: object, block: nn.Module) -> bool:
-    return vars(group)["onload_leader"] is not block or not vars(group)["onload_self"]
+def _wait_for(group: Any) -> None:
+    if group.stream is not None:
+        group.stream.synchronize()

@@ -37,15 +37,15 @@ def other_cache(model: nn.Module, blocks: list[nn.Module]) -> str | None:
     return None
 
 
-def offload_group(block: nn.Module) -> Any:
-    """The group of blocks that diffusers brings onto the device together with this one, or None."""
-    hook = _diffusers_hooks(block).get("group_offloading")
-    if hook is None:
-        return None
-    group = _read(hook, "group")
-    for name in ("onload_leader", "onload_self", "stream", "onload_", "offload_"):
-        _read(group, name)
-    return group
+def offload_group(block: nn.Module) -> tuple[Any, bool, bool]:
+    """The group that diffusers offloads `block` in, or None; and whether the block brings it on, and off."""
+    for module in (block, uncompiled(block)):
+        if (hook := _diffusers_hooks(module).get("group_offloading")) is not None:
+            group = _read(hook, "group")
+            for name in ("onload_self", "stream", "onload_", "offload_"):
+                _read(group, name)
+            return group, _read(group, "onload_leader") is module, _read(group, "offload_leader") is module
+    return None, False, False
 
 
 def context_parallel_group(model: nn.Module) -> dist.ProcessGroup | None:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dbcache.adapters import offload
 from dbcache.adapters.models import Expert, parameters_of
+from dbcache.adapters.offload import OffloadGroups
 from dbcache.config import DBCacheConfig
 from dbcache.distributed import Ranks
 from dbcache.forecast.history import History
@@ -28,8 +28,11 @@ def call_block(block: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Han
     current = current_pass.get()
     if current is not None and id(block) in current.expert.positions:
         return (yield from current.call(block, named_tensors(parameters_of(block), args, kwargs)))
-    if current is not None and id(block) in current.expert.between and current.drops_work:
-        return args[0]
+    if current is not None and id(block) in current.expert.between:
+        if current.drops_work:
+            current.offload.skip(block)
+            return args[0]
+        current.offload.run(block)
     return (yield)
 
 
@@ -69,6 +72,7 @@ class Pass:
     blocks_run: int = 0
     blocks_called: int = 0
     _position: int = -1  # of the latest block
+    offload: OffloadGroups = field(default_factory=OffloadGroups)
     _probe: Span | None = None
     _middle: Span | None = None
     _middle_start: int = 0
@@ -88,8 +92,7 @@ class Pass:
             return (yield from self._run_probe_block(position, inputs))
         if position >= self.expert.size - self.config.bn:
             self.finish()
-            if self._skipping and position == self.expert.size - self.config.bn:
-                offload.resume_at(block)
+            self.offload.run(block)
             self.blocks_run += 1
             return (yield)
         self._decide()
@@ -197,8 +200,7 @@ class Pass:
 
         What the loop adds in between, such as a ControlNet's signal, is in the residual already, and is dropped.
         """
-        if position == self.config.fn:
-            offload.stop_before(block)
+        self.offload.skip(block)
         if self._forecast is None and (stored := self.memory.spans.get(position)):
             self._forecast = stored.wiring.last_block, self._apply(stored, inputs)
         if self._forecast is None or position not in self.memory.templates:

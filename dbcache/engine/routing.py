@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from dbcache import hooks
-from dbcache.engine.session import Session
+from dbcache.engine.session import Session, session_of_caller
 from dbcache.hooks import Handling
 
 T = TypeVar("T")
@@ -27,7 +27,6 @@ class Scope:
 
 _scopes: ContextVar[tuple[Scope, ...]] = ContextVar("dbcache_scopes", default=())
 _branch_name: ContextVar[str | None] = ContextVar("dbcache_branch_name", default=None)
-_latest_scheduler: ContextVar[int] = ContextVar("dbcache_latest_scheduler", default=0)
 
 pipelines: weakref.WeakKeyDictionary[Any, Callable[[], AbstractContextManager[Any]]] = (
     weakref.WeakKeyDictionary()
@@ -94,9 +93,8 @@ def _call_model(model: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Ha
     if opened := scope_of(model):
         session = opened.session
         opened.watch(session.scheduler())  # a pipeline may replace its scheduler as it runs
-    elif sessions := loops.get(model):
-        own = (session for session in sessions if id(session.scheduler()) == _latest_scheduler.get())
-        session = next(own, sessions[-1])
+    elif standing := session_of_caller(loops.get(model, ()), model, args, kwargs):
+        session = standing
     else:
         return (yield)
     return (yield from session.on_model_call(model, _branch_name.get(), args, kwargs))
@@ -112,8 +110,8 @@ def _name_branch(model: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> H
 
 
 def _set_timesteps(scheduler: Any, args: list[Any], kwargs: dict[str, Any]) -> Handling:
-    _latest_scheduler.set(id(scheduler))
     for session in _sessions_on(scheduler):
+        session.claim()
         session.restart()
     return (yield)
 
@@ -130,7 +128,8 @@ def _step_scheduler(scheduler: Any, args: list[Any], kwargs: dict[str, Any]) -> 
 def _sessions_on(scheduler: Any) -> list[Session]:
     """More than one only where two experts were enabled apart, with one scheduler."""
     scoped = [scope.session for scope in _scopes.get() if scope.session.scheduler() is scheduler]
-    standing = (session for sessions in list(loops.values()) for session in sessions)
+    models = [model for reference in loops.keyrefs() if (model := reference()) is not None]
+    standing = (session for model in models if not scope_of(model) for session in loops.get(model, ()))
     return scoped[:1] or list(
         dict.fromkeys(session for session in standing if session.scheduler() is scheduler)
     )

@@ -121,7 +121,10 @@ class ThresholdRule:
 
     def _fit(self, config: DBCacheConfig, first_step: int) -> tuple[bool, ...]:
         """The config's mask, over the steps from `first_step` on."""
-        mask = fit_mask(config.mask, self._request.schedule.steps - first_step)
+        text, steps = config.mask or "", self._request.schedule.steps - first_step
+        if text.isdigit() and getattr(self._request.schedule.scheduler, "order", 1) == 2 and 2 * len(text) - 1 == steps:
+            text = "".join(2 * digit for digit in text)[:-1]  # Heun calls twice in each step but the last
+        mask = fit_mask(text or None, steps)
         return (True,) * first_step + mask if mask else ()
 
     def _with_nothing_stored(self, verdict: Verdict | None) -> Verdict | None:
