@@ -81,10 +81,13 @@ def pair(
     The `main` input is known to be a stream, so the last output that could be its partner is.
     """
     free = {name: tensor for name, tensor in inputs.items() if tensor.is_floating_point()}
+    shapes = [output.shape for output in outputs]
     partners: list[str | None] = []
     for index, output in enumerate(outputs):
         parts = {name: part for name, tensor in free.items() if (part := localize(tensor, output)) is not None}
         names = list(parts) if output.is_floating_point() else []
+        if main in names and output.shape != free[main].shape and free[main].shape in shapes:
+            names.remove(main)  # it comes out whole, so a shorter stream is no shard of it
         if main in names and all(later.shape != output.shape for later in outputs[index + 1 :]):
             names = [main]
         if len(names) > 1 and not output.is_meta:
