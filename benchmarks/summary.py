@@ -14,14 +14,14 @@ def write(subjects):
     for page in (ROOT / "README.md", *DOCS.glob("*.md")):
         rewrite(page, sections(subjects))
     (DOCS / "img").mkdir(exist_ok=True)
-    methods = [DBCACHE, *next(iter(subjects.values())).peers]
+    rows = [row for results in subjects.values() for row in results.rows]
     for name, metric, shown in (("headline", "psnr", 2), ("psnr", "psnr", None), ("ssim", "ssim", None)):
         unit = {"psnr": "PSNR, dB", "ssim": "SSIM"}[metric]
         panels = [
             plot.panel(results, metric, "counted", f"{title}: {unit}", fastest=6)
             for title, results in list(subjects.items())[:shown]
         ]
-        (DOCS / "img" / f"bench-{name}.svg").write_text(plot.figure(panels, methods) + "\n")
+        (DOCS / "img" / f"bench-{name}.svg").write_text(plot.figure(panels, rows) + "\n")
 
 
 def sections(subjects):

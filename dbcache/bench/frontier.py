@@ -67,6 +67,15 @@ def best_peer(
     return max(values.items(), key=lambda item: item[1], default=None)
 
 
+def lead_over_peers(results: Results, row: Row) -> float | None:
+    """In dB, at the row's counted speedup. None unless the best peer was tried on both sides of that."""
+    for speedup, psnr, _ in points([row]):
+        peer = best_peer(results, speedup)
+        if peer and any(point.speedup <= speedup for point in points(results.of(peer[0]))):
+            return psnr - peer[1]
+    return None
+
+
 def fastest_at_gate(results: Results) -> Row | None:
     """The dbcache config that passes the gate on every call, and runs the least work."""
     passing = [point for point in points(results.of(DBCACHE)) if point.row.passes()]

@@ -4,13 +4,15 @@ import math
 from html import escape
 
 from dbcache.bench.frontier import Axis, Metric, Point, envelope, points
-from dbcache.bench.results import DBCACHE, GATE_PSNR, GATE_SSIM, Results
+from dbcache.bench.results import DBCACHE, GATE_PSNR, GATE_SSIM, Results, Row
 from dbcache.bench.tables import title
 
 WIDTH, HEIGHT = 520, 360
 LEFT, RIGHT, TOP, BOTTOM = 58, 506, 30, 312
-COLOURS = {  # Okabe and Ito's, which stay apart for colour-blind readers
-    DBCACHE: "#000000",
+COLOURS = {
+    "dbcache speedup=": "#000000",
+    "dbcache with profile": "#7B2CBF",
+    "dbcache threshold": "#E69F00",
     "fewer steps": "#999999",
     "cache-dit": "#D55E00",
     "FirstBlockCache": "#CC79A7",
@@ -19,14 +21,14 @@ COLOURS = {  # Okabe and Ito's, which stay apart for colour-blind readers
 }
 
 
-def figure(panels: list[str], methods: list[str], across: int = 2) -> str:
-    """Panels in a grid, under one legend."""
-    across = min(across, len(panels))
+def figure(panels: list[str], rows: list[Row]) -> str:
+    """Panels in a grid, under a legend of the series that these rows make."""
+    across, methods = 2, [name for name in COLOURS if name in map(_series, rows)]
     width, height = WIDTH * across, 30 + HEIGHT * math.ceil(len(panels) / across)
-    parts, x = [f'<rect width="{width}" height="{height}" fill="white"/>'], LEFT
+    parts, x = [f'<rect width="{width}" height="{height}" fill="white"/>'], float(LEFT)
     for method in methods:
         parts += [_dot(x, 15, method, True), _text(x + 9, 19, method, "start")]
-        x += 30 + 7 * len(method)
+        x += 26 + 6.4 * len(method)
     for index, each in enumerate(panels):
         shift = f"{index % across * WIDTH} {30 + index // across * HEIGHT}"
         parts.append(f'<g transform="translate({shift})">{each}</g>')
@@ -39,8 +41,8 @@ def figure(panels: list[str], methods: list[str], across: int = 2) -> str:
 def panel(results: Results, metric: Metric, axis: Axis, heading: str, fastest: float = math.inf) -> str:
     """A line joins each method's best settings, and its other settings are hollow."""
     series = {
-        method: [p for p in points(results.of(method), metric, axis) if p.speedup <= fastest]
-        for method in (*results.peers, DBCACHE)
+        name: [p for p in points(results.rows, metric, axis) if _series(p.row) == name and p.speedup <= fastest]
+        for name in reversed(COLOURS)
     }
     shown = [point for line in series.values() for point in line]
     gate = GATE_PSNR if metric == "psnr" else GATE_SSIM
@@ -90,12 +92,21 @@ AXES = {
 }
 
 
+def _series(row: Row) -> str:
+    """dbcache's three ways have a line each, or the best would hide the others."""
+    if row.method != DBCACHE:
+        return row.method
+    if "DBCACHE_PROFILE" in row.environment:
+        return "dbcache with profile"
+    return "dbcache speedup=" if "DBCACHE_SPEEDUP" in row.environment else "dbcache threshold"
+
+
 def _tip(point: Point) -> str:
     return f"{title(point.row)}: {point.speedup:.2f}x, {point.value:.4g}"
 
 
 def _dot(x: float, y: float, method: str, filled: bool, tip: str = "") -> str:
-    colour, radius = COLOURS[method], 4.5 if method == DBCACHE else 3.2
+    colour, radius = COLOURS[method], 4.5 if method.startswith(DBCACHE) else 3.2
     paint = f'stroke="{colour}" fill="{colour if filled else "white"}"'
     return f'<circle cx="{x}" cy="{y}" r="{radius}" {paint}><title>{escape(tip or method)}</title></circle>'
 

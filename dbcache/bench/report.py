@@ -11,7 +11,7 @@ from PIL import Image
 from dbcache.bench import plot, tables
 from dbcache.bench.frontier import Axis, Metric
 from dbcache.bench.metrics import Array
-from dbcache.bench.results import DBCACHE, UNCACHED, Results, Row, Work
+from dbcache.bench.results import UNCACHED, Results, Row, Work
 
 GAIN = 8  # the difference is too faint to see as it is
 PREVIEW_SIDE, PREVIEW_FRAMES = 320, 41
@@ -35,7 +35,7 @@ def write(results: Results, out: Path) -> None:
     page = environment.get_template("report.html.j2").render(
         results=results,
         tables=tables,
-        figure=plot.figure(panels, [DBCACHE, *results.peers]),
+        figure=plot.figure(panels, results.rows),
         notable=notable,
         rest=[row for row in results.rows if row not in notable and row.method != UNCACHED],
         preview=preview,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from dbcache.bench.frontier import best_peer, envelope, fastest_at_gate, points
+from dbcache.bench.frontier import envelope, fastest_at_gate, lead_over_peers, points
 from dbcache.bench.results import DBCACHE, GATE_PSNR, GATE_SSIM, UNCACHED, Results, Row
 
 Table = list[dict[str, str]]
@@ -41,8 +41,8 @@ def main_table(rows: Iterable[Row], results: Results) -> Table:
                 cells["flicker"] = f"{quality.flicker:.4f}"
             if quality.perceptual is not None:
                 cells["DINOv2"] = f"{quality.perceptual:.4f}"
-            if row.method == DBCACHE and (peer := best_peer(results, quality.counted_speedup)):
-                cells["dB over best peer"] = f"{quality.psnr - peer[1]:+.1f}" if row.status == "ok" else ""
+            if row.method == DBCACHE and (lead := lead_over_peers(results, row)) is not None:
+                cells["dB over best peer"] = f"{lead:+.1f}"
             cells["gate"] = "passes" if row.passes() else "misses"
         table.append(cells | ({} if row.status == "ok" else {"note": row.status}))
     return table

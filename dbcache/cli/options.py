@@ -66,8 +66,8 @@ MinSsim = Annotated[float | None, Option(max=1, callback=_floor, help="The lowes
 
 
 def read_prompts(path: Path) -> list[str]:
-    """One prompt a line; blank lines and repeats are dropped."""
-    prompts = [line.strip() for line in read_text(path, MAX_PROMPT_BYTES).split("\n")]
+    """One prompt a line, with plain single spaces. Blank lines and repeats are dropped."""
+    prompts = [" ".join(line.split()) for line in read_text(path, MAX_PROMPT_BYTES).split("\n")]
     if not any(prompts):
         raise ValueError(f"{path} holds no prompts: write one on each line")
     return list(dict.fromkeys(filter(None, prompts)))

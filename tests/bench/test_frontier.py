@@ -33,6 +33,8 @@ def test_the_best_peer_is_interpolated_on_each_envelope():
     assert frontier.best_peer(found, 2, default_warmup=True) == ("a", 40)
     assert frontier.best_peer(found, 4, "ssim") == ("a", 0.99)
     assert frontier.best_peer(found, 9) is None
+    assert frontier.lead_over_peers(found, row("dbcache", 4, 38)) == pytest.approx(3)
+    assert frontier.lead_over_peers(found, row("dbcache", 1.2, 70)) is None  # no peer was tried so slow
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -9,7 +9,7 @@ PROMPTS = ["a fox, in snow", "一只红色的狐狸", "# <b>not</b> a comment"]
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_prompt_files_as_people_save_them(tmp_path, encoding, newline):
-    lines = ["", f"  {PROMPTS[0]}\t", " ", *PROMPTS[1:], ""]
+    lines = ["", "  a fox,\u00a0in snow\t", " ", *PROMPTS[1:], ""]
     (tmp_path / "prompts.txt").write_bytes(newline.join(lines).encode(encoding))
     assert options.read_prompts(tmp_path / "prompts.txt") == PROMPTS
 

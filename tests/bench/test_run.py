@@ -11,6 +11,7 @@ from dbcache import DBCacheConfig, bench, enable_cache
 from dbcache.bench import measure, peers, store
 from dbcache.bench.pipelines import generate
 from dbcache.bench.results import Results
+from tests.ecosystem.test_offload import sequential_offload
 from tests.pipelines import builders
 
 HALF = {"mask": "111010101000", "mask_policy": "static", "warmup": 0, "max_consecutive": None}
@@ -75,6 +76,28 @@ def test_every_peer_skips_work_and_leaves_no_trace(build, tmp_path, monkeypatch)
     expected = {"flux": ("#.#..#..#..#", "#..#..#..#.#"), "wan_t2v": ("#.#..##.#..#", "#..#..#..#.#")}
     timelines = (results.of(method)[-1].timeline[:12] for method in ("TaylorSeer", "SeaCache"))
     assert tuple(timelines) == expected[build.__name__]
+
+
+@pytest.mark.parametrize("mode", ["model offload", "sequential offload", "group offload", "compiled"])
+def test_offloading_and_compilation_change_no_score(mode, tmp_path):
+    def scores(pipe, call, out):
+        results = bench.run(pipe, [call], [HALF], out=tmp_path / out, peers="quick", repeats=1, timed_peers=0)
+        assert results.of("dbcache")[0].speed
+        qualities = [row.quality for row in results.rows if not row.status.startswith("missing")]
+        return results.hardware, [x for each in qualities for x in (each.counted_speedup, each.psnr)]
+
+    pipe, call = builders.flux()
+    if mode == "compiled":
+        pipe.transformer.compile_repeated_blocks(backend="eager")
+    elif mode == "group offload":
+        pipe.enable_group_offload(torch.device("cpu"), offload_type="block_level", num_blocks_per_group=1)
+    elif mode == "model offload":
+        pipe.enable_model_cpu_offload(device="cpu")
+    else:
+        sequential_offload(pipe)
+    hardware, found = scores(pipe, call, "changed")
+    assert found == pytest.approx(scores(*builders.flux(), "plain")[1], abs=0.01)
+    assert ("compiled" in hardware) == (mode == "compiled")
 
 
 def test_a_missing_peer_is_reported(flux, tmp_path, monkeypatch, capsys):
