@@ -2,6 +2,7 @@
 
 import sys
 
+import accelerate
 import numpy as np
 import pytest
 import torch
@@ -11,7 +12,6 @@ from dbcache import DBCacheConfig, bench, enable_cache
 from dbcache.bench import measure, peers, store
 from dbcache.bench.pipelines import generate
 from dbcache.bench.results import Results
-from tests.ecosystem.test_offload import sequential_offload
 from tests.pipelines import builders
 
 HALF = {"mask": "111010101000", "mask_policy": "static", "warmup": 0, "max_consecutive": None}
@@ -94,7 +94,8 @@ def test_offloading_and_compilation_change_no_score(mode, tmp_path):
     elif mode == "model offload":
         pipe.enable_model_cpu_offload(device="cpu")
     else:
-        sequential_offload(pipe)
+        for part in (pipe.transformer, pipe.vae):  # diffusers would pass "cpu:0", on which accelerate fails
+            accelerate.cpu_offload(part, torch.device("cpu"))
     hardware, found = scores(pipe, call, "changed")
     assert found == pytest.approx(scores(*builders.flux(), "plain")[1], abs=0.01)
     assert ("compiled" in hardware) == (mode == "compiled")
