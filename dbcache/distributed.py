@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -74,3 +74,10 @@ class Ranks:
             return None
         padding = [0, 0] * (whole.ndim - 1 - axis) + [0, length - shard.shape[axis]]
         return torch.nn.functional.pad(shard, padding)
+
+
+def local(tensor: Any, like: Tensor | None = None) -> Tensor:
+    """This rank's part of a DTensor, cut as `like` is. Any other tensor is a rank's part already."""
+    if hasattr(tensor, "placements"):
+        tensor = tensor.redistribute(placements=getattr(like, "placements", tensor.placements)).to_local()
+    return cast(Tensor, tensor)

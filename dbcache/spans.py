@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from dbcache.distributed import local
 from dbcache.streams import Localize, pair
 
 
@@ -26,6 +27,7 @@ class InPlaceWatch:
 
     def inspect(self, given: Tensor, kept: Tensor, outputs: Sequence[Tensor]) -> None:
         if self.collecting:
+            given, kept, outputs = local(given), local(kept), [local(output) for output in outputs]
             # An input that is handed on could be overwritten by a later block, or by the loop.
             handed_on = any(torch._C._is_alias_of(given, out) for out in outputs)  # type: ignore[attr-defined]
             self._findings.append((given != kept).any() | handed_on)

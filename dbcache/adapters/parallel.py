@@ -54,7 +54,7 @@ def _weight_groups(model: nn.Module) -> list[dist.ProcessGroup]:
     for module in model.modules():
         groups += private.fsdp_groups(module)
         if isinstance(module, FullyShardedDataParallel) and module.sharding_strategy.name != "NO_SHARD":
-            groups.append(module.process_group)
+            groups.append(cast(dist.ProcessGroup, module.process_group))
     layouts = dict.fromkeys(
         (p.device_mesh, p.placements) for p in model.parameters() if isinstance(p, DTensor)
     )

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from dbcache.adapters.models import Expert, parameters_of
 from dbcache.adapters.offload import OffloadGroups
 from dbcache.config import DBCacheConfig
-from dbcache.distributed import Ranks
+from dbcache.distributed import Ranks, local
 from dbcache.forecast.history import History
 from dbcache.forecast.taylor import taylor_weights
 from dbcache.hooks import Handling
@@ -56,7 +56,8 @@ class Memory:
 
     @property
     def nbytes(self) -> int:
-        return self.reference.nbytes + sum(r.nbytes for span in self.spans.values() for r in span.residuals)
+        residuals = (residual for span in self.spans.values() for residual in span.residuals)
+        return self.reference.nbytes + sum(local(value).nbytes for r in residuals for value in r.values)
 
 
 @dataclass
@@ -142,6 +143,7 @@ class Pass:
         after = span.outputs[index]
         before = self._source(span.first_inputs, wiring.sources[index], after)
         before = after.new_zeros(()).expand_as(after) if before is None else before.to(after.device)
+        after, before = local(after), local(before, like=after)
         if self.valid_tokens is not None:
             valid = self.valid_tokens()
             after, before = after[..., :valid, :], before[..., :valid, :]
