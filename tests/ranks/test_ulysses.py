@@ -183,3 +183,13 @@ def test_all_ranks_have_the_notes_and_one_logs():
     assert "nothing was skipped" in stats.notes[0]
     assert logged == [*stats.notes, str(stats)]
     assert other_logged == []
+
+
+def _compiled(pipe):
+    even(pipe)
+    pipe.transformer.compile_repeated_blocks(backend="aot_eager")
+
+
+@pytest.mark.slow
+def test_compiled_blocks():
+    check(2, builders.flux, _compiled)

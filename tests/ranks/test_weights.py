@@ -6,9 +6,11 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from diffusers import TensorParallelConfig
+from diffusers import FlowMatchEulerDiscreteScheduler, TensorParallelConfig
+from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from dbcache import DBCacheConfig, disable_cache, enable_cache
@@ -16,6 +18,7 @@ from dbcache.bench import ulysses
 from tests.pipelines import builders
 from tests.ranks import own_model
 from tests.ranks.runs import (
+    Run,
     assert_alike,
     assert_as_alone,
     check,
@@ -32,7 +35,7 @@ from tests.ranks.runs import (
     wan,
 )
 from tests.ranks.world import on_ranks
-from tests.support import noise
+from tests.support import Toy, blocks_run, noise, sample
 
 
 def _diffusers_tensor_parallel(pipe):
@@ -214,3 +217,35 @@ def test_ulysses_by_fsdp_makes_one_sum_over_all_four_ranks():
     assert_alike(runs)
     assert_as_one_batch(runs[::2], config)
     assert list(sums) == [[4] * runs[0].votes] * 4
+
+
+class _Mlp(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.up, self.down = nn.Linear(width, width), nn.Linear(width, width)
+
+    def forward(self, x, time):
+        return x + self.down(torch.tanh(self.up(x) + time))
+
+
+def _sequence_parallel(config, placement):
+    """What flows between the blocks is a DTensor, not a rank's plain part of it."""
+    model, scheduler = Toy(_Mlp), FlowMatchEulerDiscreteScheduler()
+    if placement is not None:
+        over = mesh(tensor=2)
+        for block in model.blocks:
+            down = RowwiseParallel(output_layouts=placement, use_local_output=False)
+            parallelize_module(block, over, {"up": ColwiseParallel(input_layouts=placement), "down": down})
+        model.register_forward_pre_hook(lambda _, args: (distribute_tensor(args[0], over, [placement]), args[1]))
+        model.register_forward_hook(lambda _, args, output: output.full_tensor())
+    cache = enable_cache(model, config, scheduler=scheduler)
+    with blocks_run(model) as ran:
+        return Run(sample(model, scheduler, x=noise(1, 6, 8)), cache.stats, len(ran))
+
+
+@pytest.mark.parametrize("placement", [Shard(1), Replicate()])
+def test_activations_that_are_dtensors(placement):
+    config = DBCacheConfig(threshold=0.2, warmup=1, max_consecutive=None)
+    runs, alone = on_ranks(2, _sequence_parallel, config, placement), _sequence_parallel(config, None)
+    assert_as_alone(runs, alone)
+    assert runs[0].stats.bytes_held == alone.stats.bytes_held / (2 if placement.is_shard() else 1)
