@@ -11,11 +11,12 @@ from dbcache.profile import Profile
 
 if TYPE_CHECKING:
     from dbcache.api import disable_cache, enable_cache
+    from dbcache.calibration import calibrate
 
-__all__ = ["DBCacheConfig", "Profile", "disable_cache", "enable_cache"]
+__all__ = ["DBCacheConfig", "Profile", "calibrate", "disable_cache", "enable_cache"]
 
 # These need torch, which reading settings should not wait for.
-_LAZY = {"enable_cache": "api", "disable_cache": "api"}
+_LAZY = {"enable_cache": "api", "disable_cache": "api", "calibrate": "calibration"}
 
 
 def __getattr__(name: str) -> Any:

@@ -22,9 +22,7 @@ from dbcache.engine.target import Target
 from dbcache.stats import Stats
 
 _caches: weakref.WeakKeyDictionary[Any, "Cache"] = weakref.WeakKeyDictionary()
-_overrides: ContextVar[tuple[tuple["Cache", dict[str, Any]], ...]] = ContextVar(
-    "dbcache_overrides", default=()
-)
+_overrides: ContextVar[tuple[tuple["Cache", dict[str, Any]], ...]] = ContextVar("dbcache_overrides", default=())
 _lock = threading.RLock()
 
 
@@ -76,6 +74,12 @@ def disable_cache(target: Any) -> None:
                     _caches[enabled]._uninstall()
 
 
+def target_of(pipe: Any) -> Target:
+    """With the blocks and groups that `enable_cache` was told of, if it was."""
+    found = Target(pipe, None, None, None)
+    return _caches[found.keys[0]]._target if found.keys[0] in _caches else found
+
+
 class Cache:
     """What `enable_cache` returns. It does not keep the pipeline alive."""
 
@@ -117,9 +121,7 @@ class Cache:
                 ...
         """
         if (steps is None) == (scheduler is None):
-            raise ValueError(
-                "cache.request needs either steps=, with cache.step(i) in the loop, or scheduler="
-            )
+            raise ValueError("cache.request needs either steps=, with cache.step(i) in the loop, or scheduler=")
         if scheduler is not None:
             schedulers.check_scheduler(scheduler)
         elif isinstance(steps, bool) or not hasattr(steps, "__index__") or operator.index(steps) < 1:  # type: ignore[arg-type]
@@ -177,9 +179,7 @@ class Cache:
                 stack.callback(routing.hook_pipeline(target.pipe))
                 routing.pipelines[target.pipe] = self._pipeline_call
             else:
-                own = Session(
-                    self._open_request, (lambda: None) if scheduler is None else weakref.ref(scheduler)
-                )
+                own = Session(self._open_request, (lambda: None) if scheduler is None else weakref.ref(scheduler))
                 own.claim()
                 self._loops = [*others, own]
                 for loop in self._loops:

@@ -1,15 +1,110 @@
-"""What calibration learned about a model, as a small versioned JSON file."""
+"""What calibration learned about a model, as a small versioned JSON file. It holds no prompt and no tensor."""
 
+import json
+import math
+from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
+from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from dbcache.textfile import read_text
+
+MAX_BYTES = 32 * 2**20
 
 
-class Profile(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, hide_input_in_errors=True)
 
-    version: int = 1
+
+class Identity(_Record):
+    """Tells one expert from another model's, and still knows it in another dtype, quantized, or with a LoRA."""
+
+    model_class: str
+    blocks: int
+    biases: tuple[float, ...] = ()  # the start of one bias, where it could be read
+
+    def __str__(self) -> str:
+        return f"{self.model_class} with {self.blocks} blocks"
+
+    def is_like(self, other: "Identity") -> bool:
+        if (self.model_class, self.blocks) != (other.model_class, other.blocks):
+            return False
+        if len(self.biases) != len(other.biases):
+            return not (self.biases and other.biases)
+        return math.dist(self.biases, other.biases) <= 0.25 * math.hypot(*self.biases)
+
+
+class Fit(_Record):
+    """Computed steps, and at each the weights of the sample and the latest predictions that land on the next."""
+
+    steps: tuple[int, ...]
+    weights: tuple[tuple[float, ...], ...]
+
+
+class Profile(_Record):
+    """Made by `dbcache.calibrate`, and used as `DBCacheConfig(speedup=4, profile=...)`."""
+
+    version: Literal[1] = 1
+    experts: tuple[tuple[str, Identity], ...]
+    scheduler: str
+    levels: tuple[float, ...]  # each step's share of noise
+    shares: tuple[float, ...]  # each prediction's weight in the next sample
+    switch: int | None  # the second expert's first step
+    gram: tuple[tuple[float, ...], ...]  # of the starting sample and each step's clean prediction
+    fits: tuple[Fit, ...] = ()
 
     @classmethod
-    def load(cls, path: str | Path) -> "Profile":
-        return cls.model_validate_json(Path(path).read_bytes())
+    def load(cls, path: str | Path) -> Self:
+        text = read_text(path, MAX_BYTES)
+        try:
+            data = json.loads(text)
+            if isinstance(data, dict) and isinstance(version := data.get("version"), int) and version > 1:
+                raise ValueError(f"{path} is a profile of version {version}, from a newer dbcache: upgrade dbcache")
+            return cls.model_validate(data)
+        except ValidationError as error:
+            first = error.errors()[0]
+            fault = f"{'.'.join(map(str, first['loc'])) or 'the file'}: {first['msg']}"
+        except (json.JSONDecodeError, RecursionError) as error:
+            fault = str(error)
+        raise ValueError(f"{path} is not a profile ({fault}). Make one with `dbcache calibrate`")
+
+    def save(self, path: str | Path) -> None:
+        Path(path).write_text(self.model_dump_json() + "\n", encoding="utf-8")
+
+    def require_model(self, name: str, found: Identity) -> None:
+        experts = dict(self.experts)
+        if not any(found.is_like(known) for known in ([experts[name]] if name in experts else experts.values())):
+            known = " and ".join(dict.fromkeys(map(str, experts.values())))
+            other = "has other weights" if str(found) in known else f"is a {found}"
+            raise ValueError(f"the profile was made for a {known}, but {name} {other}. Calibrate this model")
+
+    def is_far_from(self, levels: Sequence[float]) -> bool:
+        """Far is under half or over twice the steps, or a noise level that is 0.1 off at the same point of the run."""
+        if not len(self.levels) / 2 <= len(levels) <= len(self.levels) * 2:
+            return True
+        ours = (*self.levels, 0.0)
+        for step, level in enumerate(levels):
+            index, part = divmod(step * len(self.levels) / len(levels), 1)
+            if abs(level - (1 - part) * ours[int(index)] - part * ours[int(index) + 1]) > 0.1:
+                return True
+        return False
+
+    def __repr__(self) -> str:
+        return f"<Profile of {self.experts[0][1]}, {len(self.levels)} steps of {self.scheduler}>"
+
+    __str__ = __repr__
+
+    @model_validator(mode="after")
+    def _check_sizes(self) -> Self:
+        steps = len(self.levels)
+        if steps < 2 or not self.experts or len(self.shares) != steps or not 0 < (self.switch or 1) < steps:
+            raise ValueError("its experts, levels, shares and switch don't fit together")
+        if {len(self.gram), *map(len, self.gram)} != {steps + 1}:
+            raise ValueError(f"gram must have {steps + 1} rows and columns")
+        for fit in self.fits:
+            rising = fit.steps[:1] == (0,) and all(a < b for a, b in pairwise((*fit.steps, steps)))
+            if not rising or [len(row) for row in fit.weights] != [min(i + 2, 5) for i in range(len(fit.steps))]:
+                raise ValueError("a fit's steps and weights don't fit together")
+        return self

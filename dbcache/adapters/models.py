@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from dbcache.adapters import private
 from dbcache.adapters.quirks import BLOCK_LISTS, Quirk, quirk_of
 from dbcache.config import DBCacheConfig
+from dbcache.profile import Identity
 
 _SHOW_BLOCKS = "enable_cache(model, config, blocks=model.my_blocks)"
 
@@ -124,6 +125,15 @@ def describe(name: str, model: nn.Module, blocks: list[nn.Module], config: DBCac
                 "of its first: lower bn or raise fn"
             )
     return expert
+
+
+def identify(model: nn.Module, blocks: list[nn.Module]) -> Identity:
+    """A bias outside the blocks is what quantizers and LoRAs leave alone. One that is offloaded or sharded is unread."""
+    model = private.uncompiled(model)
+    bias = next((value for name, value in model.named_parameters() if name.endswith(".bias")), None)
+    readable = type(bias) is nn.Parameter and not bias.is_meta and bias.dtype.itemsize > 1
+    biases = bias.detach().flatten()[:32].tolist() if bias is not None and readable else ()
+    return Identity(model_class=type(model).__name__.removeprefix("FSDP"), blocks=len(blocks), biases=tuple(biases))
 
 
 def check_latent(expert: Expert, latent: Tensor | None) -> None:

@@ -191,9 +191,7 @@ class Pass:
         stored = self.memory.spans.get(self._middle_start)
         if stored is None or stored.wiring is not wiring:
             depth = self.config.taylor_order + 1 if self.config.forecast == "taylor" else 1
-            stored = self.memory.spans[self._middle_start] = Stored(
-                wiring, [History(depth) for _ in span.outputs]
-            )
+            stored = self.memory.spans[self._middle_start] = Stored(wiring, [History(depth) for _ in span.outputs])
         for residual, output, source in zip(stored.residuals, span.outputs, wiring.sources, strict=True):
             residual.record(self.step, output, less=self._source(span.first_inputs, source, output))
 

@@ -13,6 +13,7 @@ from dbcache.adapters.schedulers import Schedule
 from dbcache.clock import Clock
 from dbcache.config import DBCacheConfig
 from dbcache.distributed import Ranks
+from dbcache.engine.steering import Steering
 from dbcache.hooks import Handling
 from dbcache.policy import Reason, Verdict
 from dbcache.stats import Decision, Stats
@@ -41,11 +42,8 @@ class Rule(Protocol):
         """What all ranks must agree on, beside the config."""
 
     def call(self, call: Call) -> Handling: ...
-    def step(self, args: list[Any], kwargs: dict[str, Any], proceed: Handling) -> Handling:
-        """Handles the scheduler's `step`."""
-
     def forget(self, expert: str) -> None: ...
-    def close(self) -> None: ...
+    def close(self, *, completed: bool) -> None: ...
 
 
 class Request:
@@ -56,12 +54,17 @@ class Request:
         experts: Mapping[int, Expert],
         ranks: Ranks,
         make_rule: Callable[["Request"], Rule],
+        make_steering: Callable[..., Steering],
     ) -> None:
         self.config, self.schedule, self.experts, self.ranks = config, schedule, experts, ranks
         self.clock = Clock(schedule.steps)
         self.stats = Stats(schedule.steps)
         self._leading: Expert | None = None
         self._rule: Rule | None = None
+        self._skipped: bool | None = None  # whether any call of this step was; None before the first
+        self.steering: Steering | None = None
+        if config.enabled and (config.speedup is not None or config.payback):
+            self.steering = make_steering(schedule, config.profile, self.note)
         facts = config.model_dump(mode="json") | {"the number of steps": schedule.steps}
         if ranks.groups:  # it waits for the device
             facts["the second expert's first step"] = schedule.switch()
@@ -72,9 +75,7 @@ class Request:
             raise
         ranks.require_same(facts | {"an error": None} | (self._rule.facts() if self._rule else {}))
 
-    def call(
-        self, model: nn.Module, name: str | None, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> Handling:
+    def call(self, model: nn.Module, name: str | None, args: Sequence[Any], kwargs: dict[str, Any]) -> Handling:
         expert = self.experts[id(model)]
         opens_step = self.clock.calls == 0
         form = form_of((args, kwargs)), torch.is_inference_mode_enabled()
@@ -86,6 +87,8 @@ class Request:
         if opens_step:
             if self._leading not in (None, expert):
                 self._rule.forget(self._leading.name)
+                if self.steering is not None:
+                    self.steering.expert_changes(self.clock.step)
             self._leading = expert
         if torch.is_grad_enabled():
             return (yield from self._compute(call, Reason.GRADIENTS))
@@ -94,17 +97,23 @@ class Request:
         if self.clock.calls > MAX_BRANCHES:
             return (yield from self._compute(call, Reason.TOO_MANY_CALLS))
         output = yield from self._rule.call(call)
-        self.stats.bytes_held = max(self.stats.bytes_held, self._rule.nbytes)
+        held = self._rule.nbytes + (self.steering.nbytes if self.steering else 0)
+        self.stats.bytes_held = max(self.stats.bytes_held, held)
         return output
 
     def step(self, args: list[Any], kwargs: dict[str, Any], proceed: Handling) -> Handling:
-        return proceed if self._rule is None else self._rule.step(args, kwargs, proceed)
+        """Handles the scheduler's `step`."""
+        skipped, self._skipped = self._skipped, None
+        if self.steering is None:
+            return proceed
+        return self.steering.step(self.clock.step, None if skipped is None else not skipped, args, kwargs, proceed)
 
     def record(self, call: Call, verdict: Verdict, blocks_run: int, blocks_total: int) -> None:
         decision = Decision(
             self.clock.step, call.expert.name, call.branch, verdict.skip, verdict.reason, verdict.difference
         )
         self.stats.decisions.append(decision)
+        self._skipped = bool(self._skipped) or verdict.skip
         self.stats.blocks_run += blocks_run
         self.stats.blocks_total += blocks_total
         if verdict.reason is Reason.NOT_FINITE:
@@ -119,10 +128,12 @@ class Request:
 
     def close(self, *, completed: bool) -> None:
         """Free every tensor."""
+        if self.steering is not None:
+            self.steering.close()
         rule, self._rule = self._rule, None
         if rule is None:
             return
-        rule.close()
+        rule.close(completed=completed)
         if completed and self.stats.decisions and (why := self.stats.why_nothing_was_skipped()):
             self.note(why, logging.WARNING)
         if self.ranks.logs:

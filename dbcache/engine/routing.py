@@ -28,9 +28,7 @@ class Scope:
 _scopes: ContextVar[tuple[Scope, ...]] = ContextVar("dbcache_scopes", default=())
 _branch_name: ContextVar[str | None] = ContextVar("dbcache_branch_name", default=None)
 
-pipelines: weakref.WeakKeyDictionary[Any, Callable[[], AbstractContextManager[Any]]] = (
-    weakref.WeakKeyDictionary()
-)
+pipelines: weakref.WeakKeyDictionary[Any, Callable[[], AbstractContextManager[Any]]] = weakref.WeakKeyDictionary()
 """How each enabled pipeline opens a session."""
 
 loops: weakref.WeakKeyDictionary[nn.Module, list[Session]] = weakref.WeakKeyDictionary()
@@ -130,6 +128,4 @@ def _sessions_on(scheduler: Any) -> list[Session]:
     scoped = [scope.session for scope in _scopes.get() if scope.session.scheduler() is scheduler]
     models = [model for reference in loops.keyrefs() if (model := reference()) is not None]
     standing = (session for model in models if not scope_of(model) for session in loops.get(model, ()))
-    return scoped[:1] or list(
-        dict.fromkeys(session for session in standing if session.scheduler() is scheduler)
-    )
+    return scoped[:1] or list(dict.fromkeys(session for session in standing if session.scheduler() is scheduler))

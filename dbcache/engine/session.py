@@ -90,9 +90,7 @@ class Session:
             return (yield)
         return (yield from self.request.call(model, name, args, kwargs))
 
-    def on_scheduler_step(
-        self, scheduler: Any, args: list[Any], kwargs: dict[str, Any], proceed: Handling
-    ) -> Handling:
+    def on_scheduler_step(self, scheduler: Any, args: list[Any], kwargs: dict[str, Any], proceed: Handling) -> Handling:
         timestep = args[1] if len(args) > 1 else kwargs.get("timestep")
         request = self.request
         output = yield from request.step(args, kwargs, proceed) if request else proceed

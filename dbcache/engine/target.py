@@ -8,20 +8,21 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from dbcache.adapters.models import Expert, block_paths, describe, find_between, find_blocks, find_experts
+from dbcache.adapters.models import Expert, block_paths, describe, find_between, find_blocks, find_experts, identify
 from dbcache.adapters.parallel import find_ranks
 from dbcache.adapters.schedulers import Schedule
 from dbcache.config import DBCacheConfig
+from dbcache.engine.budget import BudgetRule
 from dbcache.engine.request import Request, Rule
+from dbcache.engine.steering import Steering
 from dbcache.engine.threshold import ThresholdRule
+from dbcache.profile import Identity
 
 
 class Target:
     """A pipeline, or bare models, held weakly."""
 
-    def __init__(
-        self, target: Any, blocks: Any, group: Any, valid_tokens: int | Callable[[], int] | None
-    ) -> None:
+    def __init__(self, target: Any, blocks: Any, group: Any, valid_tokens: int | Callable[[], int] | None) -> None:
         experts = find_experts(target)
         self._is_pipeline = not isinstance(target, nn.Module | list | tuple)
         if self._is_pipeline and not callable(target):
@@ -31,23 +32,15 @@ class Target:
             )
         keys = {"pipeline": target} if self._is_pipeline else experts
         self._keys = {name: weakref.ref(key) for name, key in keys.items()}
-        self._paths = {
-            name: block_paths(model, blocks) for name, model in experts.items() if blocks is not None
-        }
+        self._paths = {name: block_paths(model, blocks) for name, model in experts.items() if blocks is not None}
         self._groups = list(group) if isinstance(group, list | tuple) else [] if group is None else [group]
         if not all(isinstance(group, dist.ProcessGroup) for group in self._groups):
             raise TypeError(
                 f"group is {group!r}, but must be a torch.distributed process group that this rank is in, or a "
                 "list of them. From a device mesh, take mesh.get_group(name)"
             )
-        if not (
-            valid_tokens is None
-            or callable(valid_tokens)
-            or (type(valid_tokens) is int and valid_tokens >= 0)
-        ):
-            raise ValueError(
-                f"valid_tokens is {valid_tokens!r}, but must be a count or a function that gives one"
-            )
+        if not (valid_tokens is None or callable(valid_tokens) or (type(valid_tokens) is int and valid_tokens >= 0)):
+            raise ValueError(f"valid_tokens is {valid_tokens!r}, but must be a count or a function that gives one")
         self._valid_tokens = (lambda: valid_tokens) if isinstance(valid_tokens, int) else valid_tokens
 
     @property
@@ -64,6 +57,10 @@ class Target:
             return find_experts(self.pipe)
         return {name: model for name, model in zip(self._keys, self.keys, strict=True) if model is not None}
 
+    def identities(self) -> dict[str, Identity]:
+        models = self.models().items()
+        return {name: identify(model, find_blocks(model, self._paths.get(name))) for name, model in models}
+
     def check(self, config: DBCacheConfig) -> None:
         """Raise if a request with these settings could not run."""
         self._describe(config)
@@ -77,7 +74,9 @@ class Target:
             find_ranks(self.models().values(), self._groups).require_same({"an error": str(error)})
             raise
 
-    def open_request(self, config: DBCacheConfig, schedule: Schedule) -> Request | None:
+    def open_request(
+        self, config: DBCacheConfig, schedule: Schedule, steering: Callable[..., Steering] = Steering
+    ) -> Request | None:
         """One step alone is a server's warm-up, and leaves no trace."""
         with self.sharing_errors():
             experts, blocks = self._describe(config)
@@ -87,9 +86,11 @@ class Target:
             return None
 
         def make_rule(request: Request) -> Rule:
+            if config.speedup is not None and request.steering is not None:
+                return BudgetRule(request, request.steering)
             return ThresholdRule(request, blocks, self._valid_tokens)
 
-        return Request(config, schedule, experts, ranks, make_rule)
+        return Request(config, schedule, experts, ranks, make_rule, steering)
 
     def _describe(self, config: DBCacheConfig) -> tuple[dict[int, Expert], list[nn.Module]]:
         experts: dict[int, Expert] = {}
@@ -98,4 +99,7 @@ class Target:
             blocks = find_blocks(model, self._paths.get(name))
             experts.setdefault(id(model), describe(name, model, blocks, config))
             all_blocks += blocks + find_between(model)
+        if config.enabled and config.profile is not None:
+            for name, identity in self.identities().items():
+                config.profile.require_model(name, identity)
         return experts, all_blocks

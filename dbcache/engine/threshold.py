@@ -39,14 +39,13 @@ class Turn:
 
 
 class ThresholdRule:
-    def __init__(
-        self, request: Request, blocks: Iterable[nn.Module], valid_tokens: Callable[[], int] | None
-    ) -> None:
+    def __init__(self, request: Request, blocks: Iterable[nn.Module], valid_tokens: Callable[[], int] | None) -> None:
         self._request, self._valid_tokens = request, valid_tokens
         self._turns: dict[str, Turn] = {}
         self._mask = self._fit(request.config, 0)
         if request.config.secondary_has_mask and (switch := request.schedule.switch()) is not None:
             self._fit(request.config.for_expert(1), switch)  # a wrong length fails now, not at the switch
+        self._lead: Verdict | None = None  # on the first call of this step
         self._hooks = ExitStack()
         self._unhooked = [weakref.ref(block) for block in blocks]
 
@@ -67,6 +66,8 @@ class ThresholdRule:
         # Taken out while the blocks run, so that a call that fails leaves no half-written state.
         branch = turn.branches.pop(call.branch, None)
         verdict = self._decide_by_schedule(turn, branch)
+        if request.config.payback and not call.opens_step and branch is not None and self._lead is not None:
+            verdict = Verdict(self._lead.skip, Reason.FOLLOWS)  # payback needs whole steps
         if branch is None or branch.form != call.form:
             verdict = self._with_nothing_stored(verdict)
             branch = Branch(call.form, skipped=branch.skipped if branch else 0)
@@ -94,6 +95,8 @@ class ThresholdRule:
                 f"{call.expert.name} did not call the blocks that dbcache watches, so nothing can be skipped. Name "
                 "the ones that it calls as `block(...)` with blocks=, or use DBCacheConfig(speedup=...)"
             )
+        if call.opens_step:
+            self._lead = current.verdict
         branch.memory.watch.collecting = False
         branch.skipped += current.verdict.skip
         branch.in_a_row = branch.in_a_row + 1 if current.verdict.skip else 0
@@ -101,13 +104,10 @@ class ThresholdRule:
         request.record(call, current.verdict, current.blocks_run, current.blocks_called)
         return output
 
-    def step(self, args: list[Any], kwargs: dict[str, Any], proceed: Handling) -> Handling:
-        return proceed
-
     def forget(self, expert: str) -> None:
         self._turns.pop(expert, None)
 
-    def close(self) -> None:
+    def close(self, *, completed: bool) -> None:
         self._turns.clear()
         self._hooks.close()
 

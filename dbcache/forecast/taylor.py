@@ -22,9 +22,6 @@ def taylor_weights(computed: Sequence[int], step: int) -> list[float]:
         differences = latest
     ahead = step - computed[-1]
     return [
-        sum(
-            difference[j] * ahead**order / math.factorial(order)
-            for order, difference in enumerate(differences)
-        )
+        sum(difference[j] * ahead**order / math.factorial(order) for order, difference in enumerate(differences))
         for j in range(len(computed))
     ]

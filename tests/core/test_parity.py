@@ -50,9 +50,7 @@ def telling_threshold(build, fn=1):
 def compare(build, config, **peer):
     pipe, call = build(layers=6)
     call |= {"num_inference_steps": STEPS}
-    models = [
-        model for model in (pipe.transformer, getattr(pipe, "transformer_2", None)) if model is not None
-    ]
+    models = [model for model in (pipe.transformer, getattr(pipe, "transformer_2", None)) if model is not None]
     names = {block: (i, name) for i, model in enumerate(models) for name, block in model.named_modules()}
     cache = enable_cache(pipe, config)
     with blocks_run(pipe) as ran:
@@ -99,7 +97,5 @@ def test_with_secondary_settings():
 def test_with_a_mask_on_one_expert(mask, policy):
     compare(
         flux,
-        DBCacheConfig(
-            threshold=telling_threshold(flux), warmup=8, mask=mask, mask_policy=policy, forecast="taylor"
-        ),
+        DBCacheConfig(threshold=telling_threshold(flux), warmup=8, mask=mask, mask_policy=policy, forecast="taylor"),
     )

@@ -15,7 +15,7 @@ from dbcache import DBCacheConfig, disable_cache, enable_cache
 from tests.pipelines.builders import flux, generate, wan_i2v, wan_t2v, wan_ti2v
 from tests.support import ALWAYS, blocks_run, live_tensors, noise, timeline
 
-RULES = {"threshold": ALWAYS}
+RULES = {"threshold": ALWAYS, "payback": ALWAYS.replace(payback=True), "speedup": DBCacheConfig(speedup=2)}
 each_rule = pytest.mark.parametrize("config", RULES.values(), ids=RULES)
 each_pipeline = pytest.mark.parametrize("build", [wan_t2v, wan_i2v, wan_ti2v, flux])
 WAN_HIDDEN = (1, 8, 48)

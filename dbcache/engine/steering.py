@@ -1,0 +1,131 @@
+"""Steering the scheduler: once a step has been skipped, each next sample is our estimate of the uncached one.
+
+This works on what the scheduler is given, after guidance, so the number of branches and their scales don't matter.
+"""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dbcache.adapters import samplers
+from dbcache.adapters.schedulers import Schedule
+from dbcache.forecast.course import DEPTH, Trial, extrapolation
+from dbcache.forecast.pilot import Pilot, pilot_for
+from dbcache.forecast.sampler import Array, typical_sampler
+from dbcache.hooks import Handling
+from dbcache.kernels import combine
+from dbcache.profile import Profile
+
+_UNKNOWN = "no known scheduler steps this loop, so skipped steps are plain reuse, with no payback"
+_STOCHASTIC = "the scheduler adds noise, so skipped steps reuse the last clean prediction, with no payback"
+_CLIPPING = "the scheduler clips or thresholds, so skipped steps are extrapolated, with no payback"
+_UNEXPECTED = "the loop uses its scheduler in an unforeseen way, so the remaining skipped steps are plain reuse"
+_DISTANT = "the profile is from a schedule far from this one, so the picture may suffer: calibrate on this one"
+
+
+class Steering:
+    def __init__(self, schedule: Schedule, profile: Profile | None, note: Callable[[str, int], None]) -> None:
+        self.schedule, self._profile, self._note = schedule, profile, note
+        measured = samplers.measure_sampler(schedule)
+        self.sampler = measured or typical_sampler(schedule.steps)
+        self.active = measured is not None
+        self.switch = schedule.switch() if schedule.switch() not in (0, schedule.steps) else None
+        self.computed: list[int] = []
+        self.known: list[Tensor] = []  # in fp32: the sample at the latest computed step, then the latest predictions
+        self.planned: tuple[int, ...] = ()
+        self.applied = np.zeros(0)  # the weights of `known` that the present sample has
+        self._trial: Trial | None = None
+        self._on_path = True
+        if measured is None:
+            note(_UNKNOWN, logging.INFO)
+        elif profile is not None and profile.is_far_from(measured.level.tolist()):
+            note(_DISTANT, logging.WARNING)
+
+    @property
+    def pilot(self) -> Pilot:
+        return pilot_for(self.sampler, self.switch, self._profile)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.known)
+
+    def plan(self, count: int, computed: tuple[int, ...], start: int) -> tuple[int, ...]:
+        self.planned = self.pilot.plan(count, computed, start)
+        return self.planned
+
+    def expert_changes(self, step: int) -> None:
+        if self.switch is None:
+            self.switch, self._trial = step, None
+
+    def step(
+        self, step: int, computed: bool | None, args: list[Any], kwargs: dict[str, Any], proceed: Handling
+    ) -> Handling:
+        """Handles the scheduler's `step`. `computed` is None if no model was called since the last."""
+        if not self.active or torch.is_grad_enabled():
+            return (yield from proceed)
+        arguments = samplers.step_arguments(self.schedule.scheduler, args, kwargs)
+        output, sample = arguments["model_output"], arguments["sample"]
+        shape = self.known[0].shape if self.known else sample.shape
+        if computed is None or not (computed or self.known) or not output.shape == sample.shape == shape:
+            self._note(_UNEXPECTED, logging.INFO)
+            self.active, self.known = False, []
+            return (yield from proceed)
+        if computed:
+            self.remember(step, sample, output)
+        self._on_path &= computed
+        stochastic = self.sampler.stochastic or samplers.adds_noise(arguments)
+        if stochastic or self.sampler.path is None:
+            self._note(_STOCHASTIC if stochastic else _CLIPPING, logging.INFO)
+            if not computed:
+                given, key = (args, 0) if args else (kwargs, "model_output")
+                given[key] = self._forecast_output(step, sample, stochastic).to(output.dtype)  # type: ignore[index]
+            return (yield from proceed)
+        result = yield from proceed  # always, so that the scheduler counts the step
+        return samplers.with_sample(result, self.next_sample(step, sample, result[0]))
+
+    def weights(self, step: int) -> Array:
+        """Of `known`, for the sample before `step`."""
+        for fit in self.pilot.fits:
+            landing = len(self.computed)
+            if fit.steps == self.planned and (*fit.steps, self.schedule.steps)[: landing + 1] == (*self.computed, step):
+                return np.array(fit.weights[landing - 1])
+        if self._trial is None:
+            self._trial = Trial(self.pilot.course, 1, self.schedule.steps)
+        for computed in self.computed[self._trial.computed :]:
+            self._trial.compute(np.array([computed]))
+        return np.asarray(self._trial.weights(np.array([step]))[0])
+
+    def remember(self, step: int, sample: Tensor, output: Tensor) -> None:
+        def fp32() -> Tensor:
+            return torch.empty(
+                sample.shape, dtype=torch.promote_types(sample.dtype, torch.float32), device=sample.device
+            )
+
+        anchor, *predictions = self.known or [fp32()]
+        oldest = predictions.pop(0) if len(predictions) == DEPTH else fp32()
+        to_clean = [float(self.sampler.from_sample[step]), float(self.sampler.from_output[step])]
+        self.known = [combine([sample], [1.0], anchor), *predictions, combine([sample, output], to_clean, oldest)]
+        self.computed.append(step)
+        self.applied = np.eye(len(self.known))[0]
+
+    def next_sample(self, step: int, sample: Tensor, schedulers_own: Tensor) -> Tensor:
+        """A change to the sample, not a new one, so that what the pipeline did to it in between is kept."""
+        weights = self.weights(step + 1)
+        change, self.applied = weights - self.applied, weights
+        if self._on_path:
+            return schedulers_own  # exact, while nothing has been skipped
+        return combine([sample, *self.known], [1.0, *change.tolist()], torch.empty_like(schedulers_own))
+
+    def close(self) -> None:
+        self.known = []
+
+    def _forecast_output(self, step: int, sample: Tensor, stochastic: bool) -> Tensor:
+        """The output that predicts the clean picture that we expect, from this step's sample."""
+        depth = 1 if stochastic else len(self.known) - 1  # fresh noise makes each change unlike the last
+        weights = [1.0] if stochastic else extrapolation(self.pilot.course, self.computed[-depth:], step)
+        scale, from_sample = 1 / float(self.sampler.from_output[step]), float(self.sampler.from_sample[step])
+        return combine([*self.known[-depth:], sample], [*(scale * w for w in weights), -scale * from_sample])

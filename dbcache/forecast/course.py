@@ -1,0 +1,111 @@
+"""Steering a sampler that computes few steps to where it would have gone with all: the weights, and the steps.
+
+At each computed step we have the sample and the last few clean predictions. Least squares gives the mix of them
+that lands nearest the uncached sample at a later step. That one fit both extrapolates over the coming gap, and
+pays back the error of the last, which the new prediction reveals.
+"""
+
+import functools
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dbcache.forecast.motion import points_of, response
+from dbcache.forecast.sampler import Array, Sampler
+
+DEPTH = 4  # predictions kept
+_MOST_TRIALS = 40_000  # computed steps tried in one round of the search, which bounds its time and memory
+
+Steps = NDArray[np.int_]
+
+
+class Course:
+    """The uncached run of a typical request, as points."""
+
+    def __init__(self, sampler: Sampler, gram: Array) -> None:
+        assert sampler.path is not None
+        points = points_of(gram)
+        self.steps = len(points) - 1
+        self.predictions = points[1:]
+        self.samples = sampler.path @ points
+        self.follows, self.scatters, self.keeps = response(sampler)
+        self.plan = functools.lru_cache(maxsize=64)(self._plan)
+
+    def errors(self, plans: Steps) -> Array:
+        """The mean squared error to expect of the result, for each row of computed steps."""
+        trial = Trial(self, *plans.shape)
+        for computed in plans.T:
+            trial.compute(computed)
+        missed = trial.land(np.full(len(plans), self.steps)) - trial.true_sample(np.array([self.steps]))
+        return np.asarray(np.square(missed).sum(1))
+
+    def _plan(self, count: int, fixed: tuple[int, ...], start: int) -> tuple[int, ...]:
+        """`count` steps to compute: those that are `fixed`, and the best that a local search finds from `start` on."""
+        free = [step for step in range(start, self.steps) if step not in fixed]
+        wanted = min(max(count - len(fixed), 0), len(free))
+        picks = np.linspace(0, len(free) - 1, wanted + 1)[1:].round().astype(int)
+        best = tuple(sorted([*fixed, *(free[pick] for pick in picks)]))
+        for _ in range(2 * self.steps if 0 < wanted < len(free) else 0):
+            moves = sorted(_moves(best, set(fixed), start, self.steps))
+            plans = np.array([best, *moves[:: 1 + len(moves) * len(best) // _MOST_TRIALS]])
+            errors = self.errors(plans)
+            if not errors.min() < 0.999 * errors[0]:
+                break
+            best = tuple(plans[errors.argmin()].tolist())
+        return best
+
+
+class Trial:
+    """Cached runs along a course, several side by side. It mirrors what `Steering` does with the real tensors."""
+
+    def __init__(self, course: Course, runs: int, most_computed: int) -> None:
+        self._course, self._extra = course, most_computed  # each computed step scatters into a direction of its own
+        self._known: list[Array] = []  # the sample at the latest computed step, then the latest predictions
+        self._runs, self.computed = runs, 0
+
+    def true_sample(self, steps: Steps) -> Array:
+        return np.hstack([self._course.samples[steps], np.zeros((len(steps), self._extra))])
+
+    def compute(self, steps: Steps) -> None:
+        course, width = self._course, self._course.steps + 1
+        sample = self.land(steps) if self._known else self.true_sample(steps)
+        error = sample - self.true_sample(steps)
+        fresh, old = error[:, :width], error[:, width:]
+        prediction = np.hstack(
+            [course.predictions[steps] + course.follows[steps, None] * fresh, course.keeps[steps, None] * old]
+        )
+        prediction[:, width + self.computed] = course.scatters[steps] * np.linalg.norm(fresh, axis=1)
+        self._known = [sample, *[*self._known[1:], prediction][-DEPTH:]]
+        self.computed += 1
+
+    def weights(self, steps: Steps) -> Array:
+        """Of the sample and the predictions, to land nearest the uncached sample at `steps`."""
+        return _nearest(np.stack(self._known, 1), self.true_sample(steps))
+
+    def land(self, steps: Steps) -> Array:
+        return np.asarray(np.einsum("rk,krd->rd", self.weights(steps), self._known))
+
+
+def extrapolation(course: Course, computed: Sequence[int], step: int) -> list[float]:
+    """The weights of the computed steps' predictions in a forecast of the one at `step`."""
+    weights: list[float] = _nearest(course.predictions[None, computed], course.predictions[None, step])[0].tolist()
+    return weights
+
+
+def _nearest(known: Array, wanted: Array) -> Array:
+    gram = known @ known.transpose(0, 2, 1) + 1e-10 * np.eye(known.shape[1])
+    return np.asarray(np.linalg.solve(gram, known @ wanted[:, :, None])[:, :, 0], dtype=np.float64)
+
+
+def _moves(plan: tuple[int, ...], fixed: set[int], start: int, end: int) -> set[tuple[int, ...]]:
+    """The plans that move one step into the middle of a gap, or shift a run of steps by one."""
+    loose = [step for step in plan if step not in fixed]
+    middles = [(before + after) // 2 for before, after in pairwise([*plan, end])]
+    changed = [[*loose[:i], *loose[i + 1 :], middle] for i in range(len(loose)) for middle in middles]
+    for i in range(len(loose)):
+        for j in range(i + 1, len(loose) + 1):
+            changed += [[*loose[:i], *(step + by for step in loose[i:j]), *loose[j:]] for by in (-1, 1)]
+    plans = (tuple(sorted({*fixed, *steps})) for steps in changed if start <= min(steps) and max(steps) < end)
+    return {other for other in plans if len(other) == len(plan)}
