@@ -128,7 +128,7 @@ def describe(name: str, model: nn.Module, blocks: list[nn.Module], config: DBCac
 
 
 def identify(model: nn.Module, blocks: list[nn.Module]) -> Identity:
-    """A bias outside the blocks is what quantizers and LoRAs leave alone. One that is offloaded or sharded is unread."""
+    """A bias outside the blocks is what quantizers and LoRAs leave alone. One offloaded or sharded is left out."""
     model = private.uncompiled(model)
     bias = next((value for name, value in model.named_parameters() if name.endswith(".bias")), None)
     readable = type(bias) is nn.Parameter and not bias.is_meta and bias.dtype.itemsize > 1

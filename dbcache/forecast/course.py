@@ -45,7 +45,7 @@ class Course:
         """`count` steps to compute: those that are `fixed`, and the best that a local search finds from `start` on."""
         free = [step for step in range(start, self.steps) if step not in fixed]
         wanted = min(max(count - len(fixed), 0), len(free))
-        picks = np.linspace(0, len(free) - 1, wanted + 1)[1:].round().astype(int)
+        picks = [(i + 1) * len(free) // wanted - 1 for i in range(wanted)]
         best = tuple(sorted([*fixed, *(free[pick] for pick in picks)]))
         for _ in range(2 * self.steps if 0 < wanted < len(free) else 0):
             moves = sorted(_moves(best, set(fixed), start, self.steps))
