@@ -58,9 +58,7 @@ class Figures:
         devices = {
             device: {
                 "hardware": _hardware(device),
-                "figures": [
-                    asdict(figure) | {"ratio": figure.ratio, "met": figure.met} for figure in figures
-                ],
+                "figures": [asdict(figure) | {"ratio": figure.ratio, "met": figure.met} for figure in figures],
             }
             for device, figures in self.by_device.items()
         }

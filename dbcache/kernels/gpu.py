@@ -16,7 +16,7 @@ from torch import Tensor
 
 from dbcache.kernels.layout import merge_axes
 
-TILE = 8192  # elements for each program
+TILE = 4096  # elements for each program
 WARPS = 8
 TRANSPOSED_COLS = 64
 
