@@ -106,9 +106,7 @@ def test_a_device_that_is_not_the_current_one():
 
 def on_gpu(builder, dtype=torch.bfloat16, weights="cuda"):
     pipe, call = builder()
-    call = {
-        name: value.to("cuda", dtype) if torch.is_tensor(value) else value for name, value in call.items()
-    }
+    call = {name: value.to("cuda", dtype) if torch.is_tensor(value) else value for name, value in call.items()}
     return pipe.to(weights, dtype), call
 
 
@@ -211,9 +209,7 @@ def test_compiled_blocks(builder):
 
 
 @both_families
-@pytest.mark.parametrize(
-    "offload", ["model", "sequential", "blocks", "blocks-prefetched", "leaves-prefetched"]
-)
+@pytest.mark.parametrize("offload", ["model", "sequential", "blocks", "blocks-prefetched", "leaves-prefetched"])
 def test_offloading_changes_nothing(builder, offload):
     pipe, call = on_gpu(builder)
     cache = enable_cache(pipe, SKIPPING.replace(bn=1))
@@ -245,9 +241,7 @@ def test_an_nccl_group_of_one_rank(tmp_path, monkeypatch):
     expected = generate(pipe, call)
     disable_cache(pipe)
     reduced, all_reduce = [], dist.all_reduce
-    monkeypatch.setattr(
-        dist, "all_reduce", lambda x, **how: (reduced.append(x.device.type), all_reduce(x, **how))[1]
-    )
+    monkeypatch.setattr(dist, "all_reduce", lambda x, **how: (reduced.append(x.device.type), all_reduce(x, **how))[1])
     # A lone rank would make no collective at all.
     monkeypatch.setattr("dbcache.adapters.parallel.join", lambda groups: groups[0])
     dist.init_process_group("nccl", init_method=(tmp_path / "store").as_uri(), rank=0, world_size=1)

@@ -13,11 +13,7 @@ from dbcache.kernels import cpu, reference
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
-FORMS = (
-    ["interpreter"]
-    if INTERPRETED
-    else ["reference", "cpu", "cpu-tiled", pytest.param("gpu", marks=NEEDS_GPU)]
-)
+FORMS = ["interpreter"] if INTERPRETED else ["reference", "cpu", "cpu-tiled", pytest.param("gpu", marks=NEEDS_GPU)]
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 # Each makes a tensor of the given shape out of `new`, which makes contiguous ones.
@@ -53,12 +49,8 @@ class Form:
     def check_probe(self, after, before, previous):
         residual = kernels.combine([after, before], [1, -1], out=torch.empty_like(previous))
         self.check_rounded_once(residual, [after.double(), -before.double()])
-        expected = torch.stack(
-            [(residual.double() - previous.double()).abs().sum(), previous.double().abs().sum()]
-        )
-        torch.testing.assert_close(
-            kernels.probe(after, before, previous), expected.float(), rtol=2e-6, atol=0
-        )
+        expected = torch.stack([(residual.double() - previous.double()).abs().sum(), previous.double().abs().sum()])
+        torch.testing.assert_close(kernels.probe(after, before, previous), expected.float(), rtol=2e-6, atol=0)
 
     def check_combine(self, terms, weights, out=None):
         parts = [weight * term.double() for term, weight in zip(terms, weights, strict=True)]
@@ -161,9 +153,7 @@ def test_nothing_around_a_strided_out_is_written(form):
 
 def test_fp16_does_not_overflow_on_the_way(form):
     large, zero = form.full(60_000, torch.float16), form.full(0, torch.float16)
-    assert kernels.probe(large, zero, -large).tolist() == pytest.approx(
-        [3000 * 120_000, 3000 * 60_000], rel=1e-6
-    )
+    assert kernels.probe(large, zero, -large).tolist() == pytest.approx([3000 * 120_000, 3000 * 60_000], rel=1e-6)
     assert torch.equal(kernels.combine([large, large, large], [1, 2, -2]), large)
 
 

@@ -26,9 +26,7 @@ class NewBytes(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
-        given = {
-            x.untyped_storage().data_ptr() for x in (*args, *(kwargs or {}).values()) if torch.is_tensor(x)
-        }
+        given = {x.untyped_storage().data_ptr() for x in (*args, *(kwargs or {}).values()) if torch.is_tensor(x)}
         if torch.is_tensor(result) and result.untyped_storage().data_ptr() not in given:
             self.total += result.untyped_storage().nbytes()
         return result
