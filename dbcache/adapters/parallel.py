@@ -31,9 +31,7 @@ def _join(groups: Sequence[dist.ProcessGroup]) -> Groups:
     members: dict[frozenset[int], dist.ProcessGroup] = {}
     for group in groups:
         members.setdefault(frozenset(dist.get_process_group_ranks(group)), group)
-    axes = tuple(
-        group for ranks, group in members.items() if len(ranks) > 1 and not any(ranks < o for o in members)
-    )
+    axes = tuple(group for ranks, group in members.items() if len(ranks) > 1 and not any(ranks < o for o in members))
     if len(axes) > 1 and axes not in _joined:
         states = Ranks(axes).gather(private.new_group_state())
         if len(states) == dist.get_world_size():
@@ -55,11 +53,7 @@ def _weight_groups(model: nn.Module) -> list[dist.ProcessGroup]:
         groups += private.fsdp_groups(module)
         if isinstance(module, FullyShardedDataParallel) and module.sharding_strategy.name != "NO_SHARD":
             groups.append(cast(dist.ProcessGroup, module.process_group))
-    layouts = dict.fromkeys(
-        (p.device_mesh, p.placements) for p in model.parameters() if isinstance(p, DTensor)
-    )
+    layouts = dict.fromkeys((p.device_mesh, p.placements) for p in model.parameters() if isinstance(p, DTensor))
     for mesh, placements in layouts:
-        groups += [
-            mesh.get_group(axis) for axis, placed in enumerate(placements) if not placed.is_replicate()
-        ]
+        groups += [mesh.get_group(axis) for axis, placed in enumerate(placements) if not placed.is_replicate()]
     return groups

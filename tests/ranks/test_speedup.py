@@ -1,0 +1,75 @@
+"""`speedup=`, payback and calibration under Ulysses."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import dbcache
+from dbcache import DBCacheConfig
+from tests.pipelines import builders
+from tests.ranks.runs import assert_as_alone, check, collectives, even, fsdp, run, uneven, wan
+from tests.ranks.world import on_ranks
+
+SPEEDUP = DBCacheConfig(speedup=2)
+
+
+def _three_heads():
+    return builders.wan_ti2v(layers=2, heads=3)
+
+
+@pytest.mark.parametrize(
+    ("size", "build", "split"), [(4, wan, even), (3, _three_heads, uneven), (2, builders.flux, fsdp)]
+)
+def test_speedup_gives_the_result_of_one_process(size, build, split):
+    runs = on_ranks(size, run, build, SPEEDUP, split)
+    assert_as_alone(runs, run(build, SPEEDUP), probed=False)
+    assert runs[0].blocks * 2 <= runs[0].stats.blocks_total
+
+
+def _counted():
+    with collectives() as seen:
+        return run(builders.flux, SPEEDUP, even), [each.name for each in seen]
+
+
+def test_speedup_makes_no_collective_but_the_comparison():
+    for result, seen in on_ranks(2, _counted):
+        calls = sum(not decision.skipped for decision in result.stats.decisions)
+        assert seen == ["allgather"] * 2 + (["all_to_all_single"] * 16 + ["all_gather_into_tensor"]) * calls
+
+
+def _other_speedups():
+    with pytest.raises(ValueError, match=r"disagree on speedup: rank 0 has 2\.0, rank 1 has None"):
+        run(builders.flux, SPEEDUP if dist.get_rank() == 0 else DBCacheConfig(), even)
+
+
+def test_a_speedup_on_one_rank_is_an_error_on_all():
+    on_ranks(2, _other_speedups)
+
+
+@pytest.mark.parametrize("build", [wan, builders.flux])
+def test_payback_gives_the_result_of_one_process(build):
+    check(2, build, even, payback=True)
+
+
+def _two_layers():
+    return builders.flux(layers=2)
+
+
+def _calibrated(seeded):
+    pipe, call = _two_layers()
+    if dist.is_initialized():
+        even(pipe)
+        torch.manual_seed(dist.get_rank())  # as ranks that were never seeded have it
+    return dbcache.calibrate(pipe, [call if seeded else call | {"latents": None}])
+
+
+def test_calibration_gives_every_rank_the_profile_of_one_process():
+    first, second = on_ranks(2, _calibrated, True)
+    assert first == second
+    sharded, alone = (SPEEDUP.replace(profile=profile) for profile in (first, _calibrated(True)))
+    assert_as_alone(on_ranks(2, run, _two_layers, sharded, even), run(_two_layers, alone), probed=False)
+
+
+def test_calibration_with_no_seed_gives_every_rank_one_profile():
+    first, second = on_ranks(2, _calibrated, False)
+    assert first == second
