@@ -7,39 +7,42 @@ import torch
 from torch import Tensor
 
 from dbcache.distributed import local
+from dbcache.kernels import combine
 from dbcache.streams import Localize, pair
 
 
 class InPlaceWatch:
     """Keeps a block's inputs safe from the block, and stops copying them once it is seen to leave them alone.
 
-    Values are compared, since inference tensors have no version counter. The finding stays on the device until a
-    decision has to wait for the device anyway.
+    Values are compared, since inference tensors have no version counter. Nothing waits for a GPU's answer: the
+    copying goes on until it has arrived.
     """
 
     def __init__(self) -> None:
-        self.copying = True
-        self.collecting = True
         self._findings: list[Tensor] = []
+        self._overwritten: Tensor | None = None
+        self._arrival: torch.cuda.Event | None = None
 
     def keep(self, tensor: Tensor) -> Tensor:
-        return tensor.clone() if self.copying else tensor
+        if self._overwritten is not None and (self._arrival is None or self._arrival.query()):
+            self._arrival = None
+            if not self._overwritten.numpy():
+                return tensor
+        return combine([tensor], [1.0]) if tensor.is_floating_point() else tensor.clone()
 
     def inspect(self, given: Tensor, kept: Tensor, outputs: Sequence[Tensor]) -> None:
-        if self.collecting:
-            given, kept, outputs = local(given), local(kept), [local(output) for output in outputs]
+        if self._overwritten is None and not given.is_meta:
             # An input that is handed on could be overwritten by a later block, or by the loop.
-            handed_on = any(torch._C._is_alias_of(given, out) for out in outputs)  # type: ignore[attr-defined]
+            handed_on = any(torch._C._is_alias_of(given, output) for output in outputs)
             self._findings.append((given != kept).any() | handed_on)
 
-    def evidence(self, device: torch.device) -> Tensor:
-        """Zero if no kept input was overwritten."""
-        findings = [finding.to(device) for finding in self._findings]
-        return torch.stack(findings).sum(0, keepdim=True) if findings else torch.zeros(1, device=device)
-
-    def conclude(self, evidence: float) -> None:
-        if self._findings and not self.collecting:  # else a rank is voting midway through its first pass
-            self.copying, self._findings = evidence != 0, []
+    def conclude(self) -> None:
+        """Call after each whole pass. The first one's findings decide."""
+        if self._findings:
+            found = torch.stack([finding.to(self._findings[0].device) for finding in self._findings]).any()
+            self._overwritten, self._findings = found.to("cpu", non_blocking=found.is_cuda), []
+            if found.is_cuda:
+                self._arrival = torch.cuda.current_stream(found.device).record_event()
 
 
 @dataclass

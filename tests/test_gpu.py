@@ -179,12 +179,40 @@ def test_only_a_probe_waits_for_the_device_and_only_once(builder, policy, foreca
 
 
 @both_families
-def test_memory_is_free_after_the_request(builder):
+@pytest.mark.parametrize(
+    "config", [DBCacheConfig(speedup=2), SKIPPING.replace(payback=True)], ids=["speedup", "payback"]
+)
+def test_the_gpu_steers_as_the_cpu_does(builder, config, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    results, decisions = [], []
+    for pipe, call in (builder(), on_gpu(builder, torch.float32)):
+        cache = enable_cache(pipe, config)
+        results.append(generate(pipe, call).cpu())
+        decisions.append(skips(cache))
+        assert not cache.stats.notes
+    assert decisions[0] == decisions[1] and any(decisions[0])
+    torch.testing.assert_close(results[1], results[0], rtol=1e-2, atol=1e-2)
+
+
+@both_families
+def test_a_calibrated_speedup_in_bf16_is_close_and_waits_only_when_it_plans(builder):
+    pipe, call = on_gpu(builder)
+    expected = generate(pipe, call).float()
+    cache = enable_cache(pipe, DBCacheConfig(speedup=2, profile=dbcache.calibrate(pipe, [call])))
+    with waits_for_each_call(pipe) as waits:
+        result = generate(pipe, call).float()
+    assert any(skips(cache)) and not any(waits[1:])
+    assert (result - expected).norm() < 0.05 * expected.norm()
+
+
+@both_families
+@pytest.mark.parametrize("config", [SKIPPING, DBCacheConfig(speedup=2)], ids=["threshold", "speedup"])
+def test_memory_is_free_after_the_request(builder, config):
     pipe, call = on_gpu(builder)
     generate(pipe, call)
     gc.collect()
     idle = torch.cuda.memory_allocated()
-    cache = enable_cache(pipe, SKIPPING)
+    cache = enable_cache(pipe, config)
     gc.disable()  # it must not wait for the collector
     try:
         generate(pipe, call)
@@ -242,8 +270,7 @@ def test_an_nccl_group_of_one_rank(tmp_path, monkeypatch):
     disable_cache(pipe)
     reduced, all_reduce = [], dist.all_reduce
     monkeypatch.setattr(dist, "all_reduce", lambda x, **how: (reduced.append(x.device.type), all_reduce(x, **how))[1])
-    # A lone rank would make no collective at all.
-    monkeypatch.setattr("dbcache.adapters.parallel.join", lambda groups: groups[0])
+    monkeypatch.setattr("dbcache.adapters.parallel._join", tuple)  # a lone rank would make no collective at all
     dist.init_process_group("nccl", init_method=(tmp_path / "store").as_uri(), rank=0, world_size=1)
     try:
         cache = enable_cache(pipe, SKIPPING, group=dist.group.WORLD)

@@ -102,16 +102,18 @@ def _read_config(schedule: Schedule) -> Sampler:
 def _run(schedule: Schedule, sampler: Sampler, start: Array, clean: Array) -> Array:
     """The samples that a copy of the scheduler goes through, if the model predicts `clean[step]`."""
     scheduler = copy.deepcopy(schedule.scheduler)
-    device = scheduler.timesteps.device
+    for name, value in list(vars(scheduler).items()):  # a GPU might round these few numbers to TF32
+        if torch.is_tensor(value):
+            setattr(scheduler, name, value.cpu())
     seeded = "generator" in inspect.signature(scheduler.step).parameters
     options = {"generator": torch.Generator().manual_seed(0)} if seeded else {}
     scheduler.is_scale_input_called = True  # or some warn that it wasn't
-    samples = [torch.tensor(start, dtype=torch.float32, device=device).view(1, 1, 1, -1)]
-    predictions = torch.tensor(clean, dtype=torch.float32, device=device)
+    samples = [torch.tensor(start, dtype=torch.float32).view(1, 1, 1, -1)]
+    predictions = torch.tensor(clean, dtype=torch.float32)
     for step, timestep in enumerate(scheduler.timesteps[schedule.begin :]):
         output = (predictions[step] - sampler.from_sample[step] * samples[-1]) / sampler.from_output[step]
         samples.append(scheduler.step(output, timestep, samples[-1], return_dict=False, **options)[0])
-    return torch.cat(samples).flatten(1).cpu().double().numpy()
+    return torch.cat(samples).flatten(1).double().numpy()
 
 
 def _listed(values: Any) -> list[Any]:

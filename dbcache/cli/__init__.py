@@ -9,6 +9,7 @@ import typer
 from pydantic import ValidationError
 
 from dbcache.cli.bench import bench
+from dbcache.cli.calibrate import calibrate
 from dbcache.cli.compare import compare
 from dbcache.cli.config import config
 from dbcache.cli.demo import demo
@@ -17,6 +18,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command()(demo)
 app.command()(config)
 app.command()(bench)
+app.command()(calibrate)
 app.command()(compare)
 
 
@@ -46,8 +48,6 @@ def main() -> None:
 def _one_line(error: Exception) -> str:
     text = str(error)
     if isinstance(error, ValidationError):
-        faults = (
-            [*map(str, each["loc"]), each["msg"].removeprefix("Value error, ")] for each in error.errors()
-        )
+        faults = ([*map(str, each["loc"]), each["msg"].removeprefix("Value error, ")] for each in error.errors())
         text = "; ".join(map(": ".join, faults))
     return " ".join(line.strip() for line in text.splitlines())

@@ -24,7 +24,11 @@ def demo(
     """Generate a clip on the bundled model without and with the cache, and compare the two."""
     if not word_ids(prompt):
         raise ValueError(f"--prompt names nothing to draw: try {PROMPTS[0]!r}")
-    configs = {"cached": DBCacheConfig.from_env()}
+    given = DBCacheConfig.from_env()
+    configs = {
+        "speedup=3": DBCacheConfig(speedup=3),
+        "default rule" if given == DBCacheConfig() else "your settings": given,
+    }
     gif = make_folder(out) / "demo.gif"
     if gif.is_dir():
         raise ValueError(f"{gif} is a folder: choose another --out")

@@ -158,9 +158,7 @@ class Pass:
             sums = torch.nn.functional.pad(probe(after, before, stored[0]), (0, 1))
         else:
             sums = torch.arange(3, device=after.device).eq(2).float()
-        vote = torch.cat([sums, self.memory.watch.evidence(after.device)])
-        change, previous, must_compute, overwritten = self.ranks.add_up(vote)
-        self.memory.watch.conclude(overwritten)
+        change, previous, must_compute = self.ranks.add_up(sums)
         if must_compute:
             return Verdict(False, Reason.NEW_INPUT)
         return decide_by_probe(self.config.threshold, change, previous)

@@ -134,7 +134,12 @@ class Request:
         if rule is None:
             return
         rule.close(completed=completed)
-        if completed and self.stats.decisions and (why := self.stats.why_nothing_was_skipped()):
+        if (
+            completed
+            and self.config.speedup != 1
+            and self.stats.decisions
+            and (why := self.stats.why_nothing_was_skipped())
+        ):
             self.note(why, logging.WARNING)
         if self.ranks.logs:
             logger.debug("%s", self.stats)

@@ -115,12 +115,15 @@ def _set_timesteps(scheduler: Any, args: list[Any], kwargs: dict[str, Any]) -> H
 
 
 def _step_scheduler(scheduler: Any, args: list[Any], kwargs: dict[str, Any]) -> Handling:
-    def through(sessions: list[Session]) -> Handling:
-        if not sessions:
-            return (yield)
-        return (yield from sessions[0].on_scheduler_step(scheduler, args, kwargs, through(sessions[1:])))
+    return _step_through(_sessions_on(scheduler), scheduler, args, kwargs)
 
-    return through(_sessions_on(scheduler))
+
+def _step_through(sessions: list[Session], *call: Any) -> Handling:
+    """No closure: one that calls itself is a cycle, which would keep each step's tensors until a collection."""
+    if not sessions:
+        return (yield)
+    scheduler, args, kwargs = call
+    return (yield from sessions[0].on_scheduler_step(scheduler, args, kwargs, _step_through(sessions[1:], *call)))
 
 
 def _sessions_on(scheduler: Any) -> list[Session]:

@@ -97,7 +97,7 @@ class ThresholdRule:
             )
         if call.opens_step:
             self._lead = current.verdict
-        branch.memory.watch.collecting = False
+        branch.memory.watch.conclude()
         branch.skipped += current.verdict.skip
         branch.in_a_row = branch.in_a_row + 1 if current.verdict.skip else 0
         turn.branches[call.branch] = branch
