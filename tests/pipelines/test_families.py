@@ -13,8 +13,12 @@ from tests.pipelines.builders import STEPS, generate
 from tests.pipelines.families import FAMILIES
 from tests.support import ALWAYS, blocks_run
 
-CACHING = {"threshold": ALWAYS}
-EXACT = {"threshold 0": DBCacheConfig(threshold=0, warmup=1)}
+CACHING = {"threshold": ALWAYS, "payback": ALWAYS.replace(payback=True), "speedup": DBCacheConfig(speedup=2)}
+EXACT = {
+    "threshold 0": DBCacheConfig(threshold=0, warmup=1),
+    "threshold 0 with payback": DBCacheConfig(threshold=0, warmup=1, payback=True),
+    "speedup 1": DBCacheConfig(speedup=1),
+}
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
@@ -54,9 +58,11 @@ def test_blocks_are_skipped_and_the_result_is_near(case, config):
     assert stats.steps == STEPS
     assert Counter(decision.step for decision in stats.decisions) == dict(enumerate(case.calls))
     assert len({(decision.step, decision.branch) for decision in stats.decisions}) == sum(case.calls)
-    assert (stats.blocks_run, stats.blocks_total) == (ran, case.blocks)
-    assert ran <= case.blocks * 0.7
-    assert 0 < distance(result, case.uncached) < 0.03
+    if not (config.speedup and "skip_guidance_layers" in case.call):  # speedup= counts each call as whole
+        assert (stats.blocks_run, stats.blocks_total) == (ran, case.blocks)
+    assert ran <= case.blocks * (1 / config.speedup if config.speedup else 0.7)
+    # Steering expects the path of a trained denoiser, which random weights do not take.
+    assert 0 < distance(result, case.uncached) < (0.1 if config.speedup or config.payback else 0.03)
 
 
 def test_disabling_restores_the_pipeline(case):

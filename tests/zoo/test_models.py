@@ -35,9 +35,12 @@ def test_a_refusal_names_the_class_and_the_reason(name):
     assert type(model) is DENOISERS[name]
 
 
-def test_threshold_zero_equals_the_uncached_model(subject):
+@pytest.mark.parametrize(
+    "config", [SKIP.replace(threshold=0), DBCacheConfig(speedup=1)], ids=["threshold 0", "speedup 1"]
+)
+def test_a_cache_that_skips_nothing_equals_the_uncached_model(subject, config):
     calls = [subject.old, subject.old, subject.new]
-    outputs, counts, _ = loop(subject.model, SKIP.replace(threshold=0), calls)
+    outputs, counts, _ = loop(subject.model, config, calls)
     assert_equal(outputs, [call() for call in calls])
     assert counts == [subject.size] * 3
     assert subject.size >= BLOCKS
@@ -48,6 +51,13 @@ def test_a_skip_on_unchanged_input_reproduces_the_output(subject):
     assert counts == [subject.size, 1, 1]
     assert [decision.skipped for decision in stats.decisions] == [False, True, True]
     assert_close(outputs, [subject.old()] * 3)
+
+
+def test_speedup_skips_whole_calls_and_forecasts_a_steady_output_exactly(subject):
+    outputs, counts, _ = loop(subject.model, DBCacheConfig(speedup=2), [subject.old] * 12)
+    assert set(counts) == {0, subject.size}
+    assert sum(counts) <= 12 * subject.size / 2
+    assert_close(outputs, [subject.old()] * 12)
 
 
 @pytest.mark.parametrize(("fn", "bn"), [(1, 0), (2, 1)])

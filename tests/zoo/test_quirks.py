@@ -177,7 +177,7 @@ WRITERS = [
 ]
 
 
-@pytest.mark.parametrize("config", [SKIP], ids=["threshold"])
+@pytest.mark.parametrize("config", [SKIP, DBCacheConfig(speedup=2)], ids=["threshold", "speedup"])
 @pytest.mark.parametrize(("name", "inputs"), WRITERS, ids=[name for name, _ in WRITERS])
 def test_calls_that_write_a_kv_cache_compute(name, inputs, config):
     subject = Subject(name)
