@@ -1,12 +1,22 @@
 """What a run gives and costs, so that a feature can be held to a pipeline that lacks it."""
 
 from dataclasses import dataclass
+from unittest import mock
 
+import pytest
 import torch
+from diffusers.hooks import apply_group_offloading
 
 from dbcache import enable_cache
+from tests.core.test_requests import RULES
 from tests.pipelines.builders import generate
 from tests.support import blocks_run
+
+# Payback skips as the threshold rule does, so its copy of each test can wait for the long run.
+each_rule = pytest.mark.parametrize(
+    "config",
+    [pytest.param(config, id=name, marks=[pytest.mark.slow] * (name == "payback")) for name, config in RULES.items()],
+)
 
 
 @dataclass
@@ -21,6 +31,12 @@ class Run:
 def run(pipe, call):
     with blocks_run(pipe) as ran:
         return Run(generate(pipe, call), len(ran))
+
+
+def offload_groups(model, **options):
+    """diffusers 0.37 asks for the accelerator even where there is none."""
+    with mock.patch("torch.accelerator.current_accelerator", return_value=torch.device("cpu")):
+        apply_group_offloading(model, "cpu", **options)
 
 
 def cached_run(build, config, **changes):

@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from dbcache import disable_cache, enable_cache
-from tests.core.test_requests import each_rule
-from tests.ecosystem.common import cached_run, run
+from tests.ecosystem.common import cached_run, each_rule, run
 from tests.pipelines.builders import flux, flux_img2img, generate, wan_t2v
 from tests.support import Toy, blocks_run, sample
 

@@ -6,13 +6,11 @@ import accelerate
 import pytest
 import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
-from diffusers.hooks import apply_group_offloading
 from diffusers.hooks.group_offloading import ModuleGroup
 
 from dbcache import DBCacheConfig, disable_cache, enable_cache
 from dbcache.adapters.models import find_blocks, find_experts
-from tests.core.test_requests import each_rule
-from tests.ecosystem.common import cached_run, run
+from tests.ecosystem.common import cached_run, each_rule, offload_groups, run
 from tests.pipelines.builders import flux, wan_t2v
 from tests.support import ALWAYS, Toy, noise, timeline
 from tests.zoo import cases
@@ -20,7 +18,7 @@ from tests.zoo import cases
 
 def group_offload(pipe, folder, **grouping):
     for name, model in find_experts(pipe).items():
-        apply_group_offloading(model, "cpu", offload_to_disk_path=str(folder / name), **grouping)
+        offload_groups(model, offload_to_disk_path=str(folder / name), **grouping)
 
 
 def sequential_offload(pipe, folder=None):
@@ -137,7 +135,7 @@ def test_groups_of_the_layers_between_blocks_are_kept_in_step_too(tmp_path, on_d
     name = "LatteTransformer3DModel"
     (model, call), (offloaded, offloaded_call) = cases.make(name), cases.make(name)
     latent = noise(*cases.CASES[name].latent)
-    apply_group_offloading(offloaded, "cpu", num_blocks_per_group=2, offload_to_disk_path=str(tmp_path))
+    offload_groups(offloaded, num_blocks_per_group=2, offload_to_disk_path=str(tmp_path))
     expected = marked_steps(model, ALWAYS, lambda _: call(latent))
     assert torch.equal(marked_steps(offloaded, ALWAYS, lambda _: offloaded_call(latent)), expected)
     assert not on_device[0]
@@ -145,7 +143,7 @@ def test_groups_of_the_layers_between_blocks_are_kept_in_step_too(tmp_path, on_d
 
 def test_a_block_that_was_offloaded_and_then_compiled_keeps_its_group(tmp_path, on_device):
     model, config = Toy(), ALWAYS.replace(bn=1)
-    apply_group_offloading(model, "cpu", num_blocks_per_group=2, offload_to_disk_path=str(tmp_path))
+    offload_groups(model, num_blocks_per_group=2, offload_to_disk_path=str(tmp_path))
     model.blocks = torch.nn.ModuleList(torch.compile(block) for block in model.blocks)
     with torch.compiler.set_stance("force_eager"):
         assert torch.equal(marked_steps(model, config), marked_steps(Toy(), config))

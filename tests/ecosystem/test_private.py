@@ -5,11 +5,11 @@ import inspect
 import diffusers
 import pytest
 import torch
-from diffusers.hooks import apply_group_offloading
 from diffusers.hooks._helpers import TransformerBlockRegistry
 
 from dbcache import enable_cache
 from dbcache.adapters import private
+from tests.ecosystem.common import offload_groups
 from tests.pipelines.builders import flux, generate
 from tests.support import ALWAYS, Toy
 
@@ -18,7 +18,7 @@ MISSING = r"dbcache needs \w+\.{}, which diffusers \d.* does not have"
 
 def offloaded():
     pipe, call = flux()
-    apply_group_offloading(pipe.transformer, "cpu", num_blocks_per_group=2)
+    offload_groups(pipe.transformer, num_blocks_per_group=2)
     return pipe, call, *pipe.transformer.transformer_blocks
 
 

@@ -8,8 +8,7 @@ import pytest
 from diffusers import hooks
 
 from dbcache import enable_cache
-from tests.core.test_requests import each_rule
-from tests.ecosystem.common import cached_run, run
+from tests.ecosystem.common import cached_run, each_rule, run
 from tests.pipelines.builders import flux, generate
 
 

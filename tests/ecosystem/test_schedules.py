@@ -5,8 +5,7 @@ import pytest
 import torch
 
 from dbcache import DBCacheConfig, enable_cache
-from tests.core.test_requests import each_rule
-from tests.ecosystem.common import Run, cached_run, run
+from tests.ecosystem.common import Run, cached_run, each_rule, run
 from tests.pipelines import builders
 from tests.pipelines.builders import flux, flux_img2img, generate, wan_t2v
 from tests.support import ALWAYS, Toy, blocks_run, noise, sample, timeline

@@ -13,8 +13,8 @@ import pytest
 import torch
 
 from dbcache import DBCacheConfig, enable_cache
-from tests.core.test_requests import RULES, each_rule
-from tests.ecosystem.common import cached_run, run
+from tests.core.test_requests import RULES
+from tests.ecosystem.common import cached_run, each_rule, run
 from tests.pipelines.builders import generate, wan_t2v
 from tests.support import Toy, blocks_run, noise, sample
 

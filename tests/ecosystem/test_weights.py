@@ -6,8 +6,7 @@ import torch
 from optimum import quanto
 
 from dbcache import DBCacheConfig, enable_cache
-from tests.core.test_requests import each_rule
-from tests.ecosystem.common import cached_run, run
+from tests.ecosystem.common import cached_run, each_rule, run
 from tests.pipelines.builders import TEXT, flux
 from tests.support import noise
 
