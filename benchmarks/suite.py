@@ -13,6 +13,7 @@ import dbcache
 from benchmarks import flux_model, summary
 from benchmarks.pages import ROOT
 from dbcache import bench, demo
+from dbcache.bench.jobs import UNFINISHED
 from dbcache.bench.pipelines import make_calls
 from dbcache.bench.results import Results, digest
 from dbcache.bench.store import code_digest, describe_model
@@ -73,6 +74,10 @@ def calibrated(pipe, subject, out, again):
     return out / f"profile-{key}.json"
 
 
+def complete(results):
+    return results.peers and results.of("dbcache") and all(row.error != UNFINISHED for row in results.rows)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--subject", action="append", choices=SUBJECTS, help="repeatable; all by default")
@@ -89,7 +94,7 @@ def main():
     sections = summary.sections(found)
     print(*(sections[name] for name in ("margins", "profile-margins", "payback")), sep="\n\n")
     # Part of the subjects or of the methods must not replace the whole.
-    if len(found) == len(SUBJECTS) and all(each.peers and each.of("dbcache") for each in found.values()):
+    if len(found) == len(SUBJECTS) and all(map(complete, found.values())):
         summary.write(found)
     else:
         print(f"\nThe docs stay as they are until {options.out} has dbcache and its peers on every subject.")
