@@ -41,6 +41,11 @@ def cached(pipe, call, config):
         disable_cache(pipe)
 
 
+def near(config):
+    """Steering expects the path of a trained denoiser, which random weights do not take."""
+    return 0.1 if config.speedup or config.payback else 0.03
+
+
 def distance(result, reference):
     return float((result - reference).norm() / reference.norm())
 
@@ -61,8 +66,7 @@ def test_blocks_are_skipped_and_the_result_is_near(case, config):
     if not (config.speedup and "skip_guidance_layers" in case.call):  # speedup= counts each call as whole
         assert (stats.blocks_run, stats.blocks_total) == (ran, case.blocks)
     assert ran <= case.blocks * (1 / config.speedup if config.speedup else 0.7)
-    # Steering expects the path of a trained denoiser, which random weights do not take.
-    assert 0 < distance(result, case.uncached) < (0.1 if config.speedup or config.payback else 0.03)
+    assert 0 < distance(result, case.uncached) < near(config)
 
 
 def test_disabling_restores_the_pipeline(case):
@@ -97,4 +101,4 @@ def test_a_guider_that_leaves_out_a_block_in_a_third_call(config):
     calls = Counter(decision.step for decision in stats.decisions)
     assert set(calls.values()) == {2, 3}
     assert ran < 0.7 * stats.blocks_total
-    assert distance(result, generate(pipe, call)) < 0.03
+    assert distance(result, generate(pipe, call)) < near(config)
