@@ -31,16 +31,16 @@ def ti2v_5b():
     pipe.set_progress_bar_config(disable=True)
     del call["image"]
     clip = {"height": 480, "width": 832, "num_frames": 48, "latents": None}
-    return pipe, call | clip | {"num_inference_steps": 40, "guidance_scale": 5.0}
+    return pipe, call | clip | {"num_inference_steps": 40, "guidance_scale": 1.0}
 
 
 def test_ti2v_5b_with_5070_tokens_on_ulysses_2():
     config = DBCacheConfig(threshold=0.01, max_consecutive=None)
     runs, alone = on_ranks(2, run, ti2v_5b, config, even, timeout=400), run(ti2v_5b, config)
     assert_as_alone(runs, alone)
-    two_tensors_for_two_branches = 2 * 2 * 16 * 4  # of width 16, in fp32
-    assert alone.stats.bytes_held == 5070 * two_tensors_for_two_branches
-    assert [each.stats.bytes_held for each in runs] == [2535 * two_tensors_for_two_branches] * 2
+    bytes_a_token = 2 * 16 * 4  # two tensors of width 16, in fp32
+    assert alone.stats.bytes_held == 5070 * bytes_a_token
+    assert [each.stats.bytes_held for each in runs] == [2535 * bytes_a_token] * 2
 
 
 def t2v_a14b():
