@@ -138,6 +138,7 @@ def main():
         row = {"situation": situation.__doc__} | {name: cell(situation, name) for name in METHODS}
         print(" | ".join(row.values()), flush=True)
         table.append(row)
+    gc.unfreeze()
     versions = ", ".join(f"{name} {version(name)}" for name in ("cache-dit", "diffusers", "torch"))
     rewrite(DOCS / "comparison.md", {"compatibility": f"{markdown(table)}\n\nRun on a CPU with {versions}."})
 
