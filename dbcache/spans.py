@@ -32,6 +32,7 @@ class InPlaceWatch:
 
     def inspect(self, given: Tensor, kept: Tensor, outputs: Sequence[Tensor]) -> None:
         if self._overwritten is None and not given.is_meta:
+            given, kept, outputs = local(given), local(kept), [local(output) for output in outputs]
             # An input that is handed on could be overwritten by a later block, or by the loop.
             handed_on = any(torch._C._is_alias_of(given, output) for output in outputs)
             self._findings.append((given != kept).any() | handed_on)

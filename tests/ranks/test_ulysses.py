@@ -134,7 +134,7 @@ def test_collectives_are_one_comparison_and_one_small_sum_for_each_vote(changes)
         ours = [each for each in seen if each.name not in ("all_to_all_single", "all_gather_into_tensor")]
         assert len(seen) - len(ours) == 4 * result.blocks + builders.STEPS
         assert [each.name for each in ours] == ["allgather"] * 2 + ["allreduce"] * result.votes
-        assert all(each.numbers <= 4 for each in ours[2:])
+        assert all(each.numbers == 3 for each in ours[2:])
 
 
 def _replica(configs, builds):
