@@ -104,6 +104,8 @@ def _intercept(base: Any, name: str, handler: Handler) -> Callable[..., Any]:
         return resume(handling.send, output)[1]
 
     untraced = torch.compiler.disable(method, recursive=False, **_UNTRACED)
+    # Or the compiler looks at it again in each call, which the stance "fail_on_recompile" takes for a recompilation.
+    torch._dynamo.eval_frame.skip_code(method.__code__)
     return functools.wraps(getattr(base, name), updated=())(untraced) if defined else untraced
 
 
