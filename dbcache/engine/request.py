@@ -134,12 +134,8 @@ class Request:
         if rule is None:
             return
         rule.close(completed=completed)
-        if (
-            completed
-            and self.config.speedup != 1
-            and self.stats.decisions
-            and (why := self.stats.why_nothing_was_skipped())
-        ):
+        planned = all(decision.reason is Reason.PLAN for decision in self.stats.decisions)  # as asked, or as warned
+        if completed and not planned and (why := self.stats.why_nothing_was_skipped()):
             self.note(why, logging.WARNING)
         if self.ranks.logs:
             logger.debug("%s", self.stats)

@@ -16,7 +16,9 @@ from dbcache.forecast.motion import points_of, response
 from dbcache.forecast.sampler import Array, Sampler
 
 DEPTH = 4  # predictions kept
-_MOST_TRIALS = 40_000  # computed steps tried in one round of the search, which bounds its time and memory
+# Bounds on the search, which only schedules of hundreds of steps reach.
+_MOST_ROUNDS = 30
+_MOST_TRIALS = 10_000  # computed steps tried in one round
 
 Steps = NDArray[np.int_]
 
@@ -47,7 +49,7 @@ class Course:
         wanted = min(max(count - len(fixed), 0), len(free))
         picks = [(i + 1) * len(free) // wanted - 1 for i in range(wanted)]
         best = tuple(sorted([*fixed, *(free[pick] for pick in picks)]))
-        for _ in range(2 * self.steps if 0 < wanted < len(free) else 0):
+        for _ in range(_MOST_ROUNDS if 0 < wanted < len(free) else 0):
             moves = sorted(_moves(best, set(fixed), start, self.steps))
             plans = np.array([best, *moves[:: 1 + len(moves) * len(best) // _MOST_TRIALS]])
             errors = self.errors(plans)
@@ -69,7 +71,7 @@ class Trial:
         return np.hstack([self._course.samples[steps], np.zeros((len(steps), self._extra))])
 
     def compute(self, steps: Steps) -> None:
-        course, width = self._course, self._course.steps + 1
+        course, width = self._course, self._course.samples.shape[1]
         sample = self.land(steps) if self._known else self.true_sample(steps)
         error = sample - self.true_sample(steps)
         fresh, old = error[:, :width], error[:, width:]
@@ -102,10 +104,11 @@ def _nearest(known: Array, wanted: Array) -> Array:
 def _moves(plan: tuple[int, ...], fixed: set[int], start: int, end: int) -> set[tuple[int, ...]]:
     """The plans that move one step into the middle of a gap, or shift a run of steps by one."""
     loose = [step for step in plan if step not in fixed]
+    stride = 1 + len(loose) // 32
     middles = [(before + after) // 2 for before, after in pairwise([*plan, end])]
-    changed = [[*loose[:i], *loose[i + 1 :], middle] for i in range(len(loose)) for middle in middles]
-    for i in range(len(loose)):
-        for j in range(i + 1, len(loose) + 1):
+    changed = [[*loose[:i], *loose[i + 1 :], middle] for i in range(0, len(loose), stride) for middle in middles[::stride]]
+    for i in range(0, len(loose), stride):
+        for j in range(i + 1, len(loose) + 1, stride):
             changed += [[*loose[:i], *(step + by for step in loose[i:j]), *loose[j:]] for by in (-1, 1)]
     plans = (tuple(sorted({*fixed, *steps})) for steps in changed if start <= min(steps) and max(steps) < end)
     return {other for other in plans if len(other) == len(plan)}

@@ -62,5 +62,6 @@ def resample_gram(gram: Array, levels: Array, switch: int | None, sampler: Sampl
 
 
 def points_of(gram: Array) -> Array:
+    """Points with these inner products. Beyond 128 directions, the slightest are left out."""
     values, vectors = np.linalg.eigh(gram)
-    return np.asarray(vectors * np.sqrt(np.maximum(values, 0)))
+    return np.asarray((vectors * np.sqrt(np.maximum(values, 0)))[:, -128:])

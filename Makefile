@@ -1,0 +1,51 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+OLD := $(VENV)-oldest
+INSTALL := -m pip install --quiet --constraint constraints.txt
+
+# Tests run in two processes of one thread each: the models are too small to gain from more.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile
+
+.PHONY: demo test lint test-all test-oldest bench
+
+demo: $(VENV)/.installed
+	$(BIN)/dbcache demo
+
+test: lint
+	$(PYTEST) -m "not slow"
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+
+test-all: test test-oldest
+	$(PYTEST) -m slow
+
+test-oldest: $(OLD)/.installed
+	OMP_NUM_THREADS=1 $(OLD)/bin/python -m pytest -q -m "not slow" tests/core tests/speedup
+
+# Rewrites every figure and plot in the docs. It takes about an hour on two cores, and resumes from out/.
+bench: $(VENV)/.installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.suite
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.ablation
+	$(BIN)/python -m benchmarks.full_size
+	$(BIN)/python -m benchmarks.compatibility
+	$(BIN)/python -m pytest -q benchmarks --update-docs
+	$(BIN)/dbcache demo --out docs/img
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python $(INSTALL) --editable .
+	touch $@
+
+$(VENV)/.installed-dev: $(VENV)/.installed
+	$(BIN)/python $(INSTALL) --editable ".[dev]"
+	touch $@
+
+$(OLD)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(OLD)
+	$(OLD)/bin/python $(INSTALL) --editable ".[peers]" diffusers==0.37.1 ftfy hypothesis pytest pytest-timeout
+	touch $@
