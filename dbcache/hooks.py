@@ -14,7 +14,7 @@ import inspect
 import threading
 import weakref
 from collections.abc import Callable, Generator
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -26,6 +26,7 @@ _WHY_UNTRACED = (
     "pipeline's whole transformer and use DBCacheConfig(speedup=...)"
 )
 _UNTRACED = {"reason": _WHY_UNTRACED} if "reason" in inspect.signature(torch.compiler.disable).parameters else {}
+_keep_untraced: Callable[..., Any] = torch.compiler.disable
 
 _lock = threading.RLock()
 _users: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
@@ -36,7 +37,7 @@ def attach(obj: object, **handlers: Handler) -> Callable[[], None]:
     with _lock:
         if not hasattr(type(obj), "_unhooked_class"):
             present = tuple((name, handler) for name, handler in handlers.items() if hasattr(obj, name))
-            _set_class(obj, _hooked_class(type(obj), present))
+            _set_class(obj, _hooked_class(cast(Any, type(obj)), present))
         _users[obj] = _users.get(obj, 0) + 1
     return functools.partial(_detach, weakref.ref(obj))
 
@@ -67,7 +68,7 @@ def _hooked_class(base: Any, handlers: tuple[tuple[str, Handler], ...]) -> type:
 
     members = {name: _intercept(base, name, handler) for name, handler in handlers}
     identity = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
-    return _passing_for_base(type(base))(  # type: ignore[no-any-return]
+    return _passing_for_base(base.__class__)(  # type: ignore[no-any-return]
         base.__name__, (base,), {**members, **identity, "__reduce_ex__": reduce, "_unhooked_class": base}
     )
 
@@ -84,7 +85,7 @@ def _passing_for_base(metaclass: Any) -> Any:
 
 def _intercept(base: Any, name: str, handler: Handler) -> Callable[..., Any]:
     # The compiler is kept out of the handler alone. It still compiles the real method, if it was asked to.
-    resume = torch.compiler.disable(_resume)
+    resume = _keep_untraced(_resume)
     defined = any(name in vars(cls) for cls in base.__mro__)
 
     def method(self: Any, /, *positional: Any, **kwargs: Any) -> Any:
@@ -103,13 +104,13 @@ def _intercept(base: Any, name: str, handler: Handler) -> Callable[..., Any]:
             raise
         return resume(handling.send, output)[1]
 
-    untraced = torch.compiler.disable(method, recursive=False, **_UNTRACED)
+    untraced: Callable[..., Any] = _keep_untraced(method, recursive=False, **_UNTRACED)
     # Or the compiler looks at it again in each call, which the stance "fail_on_recompile" takes for a recompilation.
     torch._dynamo.eval_frame.skip_code(method.__code__)
     return functools.wraps(getattr(base, name), updated=())(untraced) if defined else untraced
 
 
-def _resume(advance: Callable[[Any], None], value: Any) -> tuple[bool, Any]:
+def _resume(advance: Callable[[Any], Any], value: Any) -> tuple[bool, Any]:
     try:
         return False, advance(value)
     except StopIteration as stop:
