@@ -10,13 +10,13 @@ from dbcache.config import DBCacheConfig
 from dbcache.profile import Profile
 
 if TYPE_CHECKING:
-    from dbcache.api import disable_cache, enable_cache
+    from dbcache.api import Cache, disable_cache, enable_cache
     from dbcache.calibration import calibrate
 
-__all__ = ["DBCacheConfig", "Profile", "calibrate", "disable_cache", "enable_cache"]
+__all__ = ["Cache", "DBCacheConfig", "Profile", "calibrate", "disable_cache", "enable_cache"]
 
 # These need torch, which reading settings should not wait for.
-_LAZY = {"enable_cache": "api", "disable_cache": "api", "calibrate": "calibration"}
+_LAZY = {"Cache": "api", "enable_cache": "api", "disable_cache": "api", "calibrate": "calibration"}
 
 
 def __getattr__(name: str) -> Any:

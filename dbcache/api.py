@@ -1,5 +1,6 @@
 """`enable_cache`, `disable_cache`, and the handle through which users steer and read the cache."""
 
+import logging
 import operator
 import threading
 import weakref
@@ -126,7 +127,7 @@ class Cache:
             schedulers.check_scheduler(scheduler)
         elif isinstance(steps, bool) or not hasattr(steps, "__index__") or operator.index(steps) < 1:  # type: ignore[arg-type]
             raise ValueError(f"steps is {steps!r}, but must be a whole number from 1")
-        if _caches.get(self._target.keys[0]) is not self:
+        if not self._enabled:
             yield  # disabled: the loop runs in full
             return
         session = Session(self._open_request, lambda: scheduler)
@@ -134,11 +135,18 @@ class Cache:
             if steps is not None:
                 session.begin(Schedule(int(steps)))
             yield
+            if (
+                steps is not None
+                and (request := session.request)
+                and request.clock.step == 0
+                and request.clock.calls > 3
+            ):
+                request.note("cache.step(i) was never called, so every call counted as step 0", logging.WARNING)
             session.end(completed=steps is not None)
 
     def step(self, index: int) -> None:
         """Say that step `index`, counted from 0, of the request marked with `request(steps=...)` begins."""
-        if _caches.get(self._target.keys[0]) is not self:
+        if not self._enabled:
             return
         opened = routing.scope_of(next(iter(self._target.models().values())))
         if opened is None or opened.session.scheduler() is not None:
@@ -149,6 +157,10 @@ class Cache:
                 raise ValueError(f"step is {index}, but must be from {clock.step} to {clock.steps - 1}")
             clock.move_to(int(index))
 
+    @property
+    def _enabled(self) -> bool:
+        return any(_caches.get(key) is self for key in self._target.keys)
+
     def _open_request(self, schedule: Schedule) -> Request | None:
         if request := self._target.open_request(self.config, schedule):
             self._thread.stats = self._latest = request.stats
@@ -156,15 +168,13 @@ class Cache:
 
     @contextmanager
     def _pipeline_call(self) -> Iterator[None]:
-        pipe, models = self._target.pipe, list(self._target.models().values())
-        if (opened := routing.scope_of(models[0])) and opened.session.scheduler() is None:
+        opened = routing.scope_of(next(iter(self._target.models().values())))
+        if opened and opened.session.scheduler() is None:
             yield  # the user marks the steps
             return
         with self._target.sharing_errors():
             self._target.check(self.config)
-        session = Session(self._open_request, lambda: getattr(pipe, "scheduler", None), pipe)
-        session.ignore_present_timesteps()
-        with routing.scope(session, models):
+        with self._target.pipeline_call(self._open_request):
             yield
 
     def _install(self, config: DBCacheConfig, target: Target, scheduler: Any) -> None:

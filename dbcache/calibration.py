@@ -1,91 +1,103 @@
 """`calibrate`: run a few calls without the cache and with it, and keep what they show in a `Profile`."""
 
-import copy
 import functools
 import inspect
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from rich.console import Console
 from rich.progress import Progress
 from torch import Tensor
 
-from dbcache.adapters.schedulers import Schedule
+from dbcache import hooks
+from dbcache.adapters.calls import replay
 from dbcache.api import target_of
 from dbcache.config import DBCacheConfig
-from dbcache.engine import routing
 from dbcache.engine.budget import FEWEST_STEPS
-from dbcache.engine.session import Session
 from dbcache.engine.steering import Steering
 from dbcache.engine.target import Target
-from dbcache.forecast.fitting import Fitter
 from dbcache.forecast.motion import resample_gram
 from dbcache.forecast.sampler import Array
-from dbcache.profile import Fit, Profile
+from dbcache.hooks import Handling
+from dbcache.profile import Profile
 
-SPEEDUPS = (2, 2.5, 3, 4, 5, 6)  # these get fitted weights, which takes under twice the uncached work
+# The Gram matrix doesn't tell how errors grow, so real runs settle how far to trust it. Each way is tried at each
+# speedup, which takes 1.75 times the uncached work.
+_WAYS = ({"blend": 0.02, "search": True}, {"blend": 0.5, "search": True}, {"blend": 2.0, "search": False})
+_TRIAL_SPEEDUPS = (3, 4)
 _MOST_VALUES = 2**18  # of each tensor. Inner products need no more, and a 720p latent has five million
 
 
 def calibrate(pipe: Any, calls: Sequence[Mapping[str, Any]], *, progress: bool = True) -> Profile:
-    """Learn how this model's predictions move, at a cost of about three uncached generations for each call.
+    """Learn how this model's predictions move, at a cost of under three uncached generations for each call.
 
         profile = calibrate(pipe, [dict(prompt=p, num_inference_steps=40) for p in four_prompts])
 
     Args:
-        calls: The keyword arguments of a few typical calls. Four are enough. The first one's schedule is fitted.
+        calls: The keyword arguments of a few typical calls. Four are enough.
     """
     target = target_of(pipe)
     calls = _checked(target, calls)
-    with Progress(console=Console(stderr=True), disable=not (progress and _is_first_rank())) as bar:
-        task = bar.add_task("Calibrating", total=len(calls) * (1 + sum(1 / speedup for speedup in SPEEDUPS)))
+    first_rank = not (dist.is_available() and dist.is_initialized() and dist.get_rank())
+    with Progress(console=Console(stderr=True), disable=not (progress and first_rank)) as bar:
+        work = 1 + len(_WAYS) * sum(1 / speedup for speedup in _TRIAL_SPEEDUPS)
+        task = bar.add_task("Calibrating", total=len(calls) * work)
 
-        def run(index: int, config: DBCacheConfig, steering: Callable[..., Steering]) -> None:
-            _replay(target, calls[index], index, config, steering)
-            bar.advance(task, 1 / (config.speedup or 1))
+        def record(index: int, speedup: float = 1, profile: Profile | None = None) -> Run:
+            run, config = Run(), DBCacheConfig(speedup=speedup, profile=profile)
+            run_with(target, calls[index], config, functools.partial(Recording, run), seed=index)
+            if run.result is None:
+                raise ValueError("calibrate needs calls that run a whole loop of several steps through pipe.scheduler")
+            bar.advance(task, 1 / speedup)
+            return run
 
-        runs = [Run() for _ in calls]
-        for index, recorded in enumerate(runs):
-            run(index, DBCacheConfig(speedup=1), functools.partial(Recording, recorded))
-            recorded.require_complete()
-        profile, first = _measured(target, runs), runs[0].steering
-        counts = {math.floor(len(profile.levels) / speedup) for speedup in SPEEDUPS}
-        fits = []
-        for count in sorted(counts if first.sampler.path is not None else ()):
-            if count < FEWEST_STEPS:
-                continue
-            fitter = Fitter()
-            config = DBCacheConfig(speedup=len(profile.levels) / count, profile=profile)
-            for index, recorded in enumerate(runs):
-                if recorded.steering.sampler is first.sampler:
-                    run(index, config, functools.partial(Fitting, recorded, fitter))
-            if (fit := fitter.result()) is not None:
-                fits.append(Fit(steps=fit[0], weights=fit[1]))
-        bar.update(task, completed=bar.tasks[0].total)
-    return profile.model_copy(update={"fits": tuple(fits)})
+        runs = [record(index).checked() for index in range(len(calls))]
+        measured = _measured(target, runs)
+        speedups = [speedup for speedup in _TRIAL_SPEEDUPS if len(measured.levels) // speedup >= FEWEST_STEPS]
+
+        def error(profile: Profile) -> float:
+            """In decibels, as PSNR is, or the hardest call alone would decide."""
+            trials = ((record(i, speedup, profile), run) for speedup in speedups for i, run in enumerate(runs))
+            return sum(np.log(np.nan_to_num(trial.distance(run), nan=np.inf) + 1e-12) for trial, run in trials)
+
+        best = min((measured.model_copy(update=way) for way in _WAYS), key=error)
+        bar.update(task, completed=len(calls) * work)
+    return best
+
+
+def run_with(
+    target: Target, call: Mapping[str, Any], config: DBCacheConfig, steering: Callable[..., Steering], seed: int = 0
+) -> Any:
+    """Run one call with a `Steering` of one's own, past any cache that is on."""
+    with target.pipeline_call(lambda schedule: target.open_request(config, schedule, steering)):
+        return replay(functools.partial(hooks.plain_class(target.pipe).__call__, target.pipe), call, seed)
 
 
 @dataclass
 class Run:
-    """An uncached run, on the CPU: the sample before each step and after the last, and each clean prediction."""
+    """A call's first loop, on the CPU."""
 
     steering: Any = None
-    samples: list[Array] = field(default_factory=list)
-    predictions: list[Array] = field(default_factory=list)
+    points: list[Array] = field(default_factory=list)  # the starting sample, then each clean prediction
+    result: Any = None
 
-    def require_complete(self) -> None:
-        if self.steering is None or len(self.predictions) < len(self.steering.sampler.level):
-            raise ValueError("calibrate needs calls that run a whole loop of several steps through pipe.scheduler")
-        if not np.isfinite(self.predictions).all():
+    def checked(self) -> "Run":
+        if len(self.points) <= self.steering.schedule.steps:
+            raise ValueError("calibrate cannot follow how this pipeline uses its scheduler: use speedup= alone")
+        if not np.isfinite(self.points).all():
             raise ValueError("the model gave NaN or infinity without the cache: check its dtype and the calls")
+        return self
 
     def gram(self) -> Array:
-        points = np.array([self.samples[0], *self.predictions], dtype=np.float64)
+        points = np.array(self.points, dtype=np.float64)
         return np.asarray(points @ points.T / points.shape[1])
+
+    def distance(self, other: "Run") -> float:
+        return float(np.square(self.result - other.result).mean())
 
 
 class Recording(Steering):
@@ -96,38 +108,18 @@ class Recording(Steering):
                 f"calibrate cannot follow {type(self.schedule.scheduler).__name__}. Use a scheduler such as "
                 "flow-matching Euler, UniPC, DPM-Solver or DDIM, or use speedup= without a profile"
             )
-        self._run = run if run.steering is None else Run()  # of a call with several loops, the first alone
+        self._run = run if run.steering is None else Run()
         self._run.steering = self
 
     def remember(self, step: int, sample: Tensor, output: Tensor) -> None:
         super().remember(step, sample, output)
-        self._run.samples.append(_values(sample))
-        self._run.predictions.append(_values(self.known[-1]))
+        self._run.points += map(_values, [self.known[-1]] if step else self.known)
 
-    def next_sample(self, step: int, sample: Tensor, schedulers_own: Tensor) -> Tensor:
+    def step(self, step: int, *arguments: Any) -> Handling:
+        result = yield from super().step(step, *arguments)
         if step + 1 == self.schedule.steps:
-            self._run.samples.append(_values(schedulers_own))
-        return schedulers_own
-
-
-class Fitting(Steering):
-    """A cached run that knows where the uncached one went, and fits its weights on the way."""
-
-    def __init__(self, run: Run, fitter: Fitter, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._run, self._fitter, self._first_loop = run, fitter, fitter.begin(run)
-
-    def next_sample(self, step: int, sample: Tensor, schedulers_own: Tensor) -> Tensor:
-        self._sample = sample
-        return super().next_sample(step, sample, schedulers_own)
-
-    def weights(self, step: int) -> Array:
-        expected = super().weights(step)
-        if not self._first_loop or step not in (*self.planned, self.schedule.steps):
-            return expected
-        known = np.array([_values(tensor) for tensor in self.known], dtype=np.float64)
-        wanted = self._run.samples[step] - _values(self._sample) + self.applied @ known
-        return self._fitter.fit(tuple(self.computed), step, known, wanted, expected)
+            self._run.result = _values(result[0])
+        return result
 
 
 def _checked(target: Target, calls: Any) -> list[dict[str, Any]]:
@@ -146,32 +138,8 @@ def _checked(target: Target, calls: Any) -> list[dict[str, Any]]:
     return [{**call, **undecoded} for call in calls]
 
 
-def _replay(
-    target: Target, call: dict[str, Any], seed: int, config: DBCacheConfig, steering: Callable[..., Steering]
-) -> None:
-    """Run a call with the same noise each time and on each rank, and leave the caller's generators as they were."""
-    pipe = target.pipe
-
-    def open_request(schedule: Schedule) -> Any:
-        return target.open_request(config, schedule, steering)
-
-    session = Session(open_request, lambda: getattr(pipe, "scheduler", None), pipe)
-    session.ignore_present_timesteps()
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    with torch.random.fork_rng(devices), routing.scope(session, target.models().values()):
-        torch.manual_seed(seed)
-        getattr(type(pipe), "_unhooked_class", type(pipe)).__call__(pipe, **{k: _fresh(v) for k, v in call.items()})
-
-
-def _fresh(value: Any) -> Any:
-    if isinstance(value, torch.Generator):
-        return torch.Generator(value.device).set_state(value.get_state())
-    if type(value) in (list, tuple):
-        return type(value)(map(_fresh, value))
-    return value.clone() if isinstance(value, Tensor) else copy.copy(value) if isinstance(value, dict) else value
-
-
 def _measured(target: Target, runs: list[Run]) -> Profile:
+    """On the first call's schedule."""
     first = runs[0].steering
     grams = [
         resample_gram(run.gram(), run.steering.sampler.level, run.steering.switch, first.sampler, first.switch)
@@ -181,7 +149,6 @@ def _measured(target: Target, runs: list[Run]) -> Profile:
         experts=tuple(target.identities().items()),
         scheduler=type(target.pipe.scheduler).__name__,
         levels=first.sampler.level.tolist(),
-        shares=first.sampler.shares.tolist(),
         switch=first.switch,
         gram=np.mean(grams, axis=0).tolist(),
     )
@@ -193,10 +160,4 @@ def _values(tensor: Tensor) -> Array:
     if len(values) > _MOST_VALUES:
         picks = torch.randint(len(values), (_MOST_VALUES,), generator=torch.Generator().manual_seed(0))
         values = values[picks.to(values.device)]
-    return values.float().cpu().numpy().copy()
-
-
-def _is_first_rank() -> bool:
-    return not (
-        torch.distributed.is_available() and torch.distributed.is_initialized() and torch.distributed.get_rank()
-    )
+    return np.array(values.float().cpu().numpy())

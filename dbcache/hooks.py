@@ -42,6 +42,10 @@ def attach(obj: object, **handlers: Handler) -> Callable[[], None]:
     return functools.partial(_detach, weakref.ref(obj))
 
 
+def plain_class(obj: object) -> Any:
+    return getattr(type(obj), "_unhooked_class", type(obj))
+
+
 def _detach(reference: weakref.ref[Any]) -> None:
     if (obj := reference()) is None:
         return

@@ -3,11 +3,10 @@
 import json
 import math
 from collections.abc import Sequence
-from itertools import pairwise
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from dbcache.textfile import read_text
 
@@ -36,13 +35,6 @@ class Identity(_Record):
         return math.dist(self.biases, other.biases) <= 0.25 * math.hypot(*self.biases)
 
 
-class Fit(_Record):
-    """Computed steps, and at each the weights of the sample and the latest predictions that land on the next."""
-
-    steps: tuple[int, ...]
-    weights: tuple[tuple[float, ...], ...]
-
-
 class Profile(_Record):
     """Made by `dbcache.calibrate`, and used as `DBCacheConfig(speedup=4, profile=...)`."""
 
@@ -50,10 +42,10 @@ class Profile(_Record):
     experts: tuple[tuple[str, Identity], ...]
     scheduler: str
     levels: tuple[float, ...]  # each step's share of noise
-    shares: tuple[float, ...]  # each prediction's weight in the next sample
     switch: int | None  # the second expert's first step
     gram: tuple[tuple[float, ...], ...]  # of the starting sample and each step's clean prediction
-    fits: tuple[Fit, ...] = ()
+    blend: float = Field(default=0.5, ge=0)  # how much of the assumed motion is mixed in
+    search: bool = True  # whether the steps are searched for, or evenly spread
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
@@ -99,12 +91,8 @@ class Profile(_Record):
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:
         steps = len(self.levels)
-        if steps < 2 or not self.experts or len(self.shares) != steps or not 0 < (self.switch or 1) < steps:
-            raise ValueError("its experts, levels, shares and switch don't fit together")
+        if steps < 2 or not self.experts or not 0 < (self.switch or 1) < steps:
+            raise ValueError("its experts, levels and switch don't fit together")
         if {len(self.gram), *map(len, self.gram)} != {steps + 1}:
             raise ValueError(f"gram must have {steps + 1} rows and columns")
-        for fit in self.fits:
-            rising = fit.steps[:1] == (0,) and all(a < b for a, b in pairwise((*fit.steps, steps)))
-            if not rising or [len(row) for row in fit.weights] != [min(i + 2, 5) for i in range(len(fit.steps))]:
-                raise ValueError("a fit's steps and weights don't fit together")
         return self

@@ -24,7 +24,7 @@ class InPlaceWatch:
         self._arrival: torch.cuda.Event | None = None
 
     def keep(self, tensor: Tensor) -> Tensor:
-        if self._overwritten is not None and (self._arrival is None or self._arrival.query()):
+        if self._overwritten is not None and (self._arrival is None or self._arrival.query()):  # type: ignore[no-untyped-call]
             self._arrival = None
             if not self._overwritten.numpy():
                 return tensor
@@ -34,7 +34,7 @@ class InPlaceWatch:
         if self._overwritten is None and not given.is_meta:
             given, kept, outputs = local(given), local(kept), [local(output) for output in outputs]
             # An input that is handed on could be overwritten by a later block, or by the loop.
-            handed_on = any(torch._C._is_alias_of(given, output) for output in outputs)
+            handed_on = any(torch._C._is_alias_of(given, output) for output in outputs)  # type: ignore[attr-defined]
             self._findings.append((given != kept).any() | handed_on)
 
     def conclude(self) -> None:

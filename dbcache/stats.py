@@ -66,9 +66,7 @@ class Stats:
             f"{self.blocks_run} of {self.blocks_total} blocks ran "
             f"({self.blocks_total / max(self.blocks_run, 1):.2f}x less work), {self.bytes_held / 1e6:.2f} MB held"
         )
-        return "\n".join(
-            [*timeline, ", ".join(f"{key} ({n})" for key, n in legend.items()), summary, *self.notes]
-        )
+        return "\n".join([*timeline, ", ".join(f"{key} ({n})" for key, n in legend.items()), summary, *self.notes])
 
     def why_nothing_was_skipped(self) -> str | None:
         if any(decision.skipped for decision in self.decisions):

@@ -11,8 +11,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from dbcache import DBCacheConfig, enable_cache
-from dbcache.api import Cache
+from dbcache import Cache, DBCacheConfig, enable_cache
 from dbcache.demo import PROMPTS, load_pipeline
 
 STEPS = 40

@@ -30,9 +30,7 @@ def blocks_run(target, blocks=None):
 def timeline(stats, branch=None):
     """One digit a call of the branch (by default the first): 1 computed, 0 skipped."""
     branch = branch or stats.decisions[0].branch
-    return "".join(
-        "0" if decision.skipped else "1" for decision in stats.decisions if decision.branch == branch
-    )
+    return "".join("0" if decision.skipped else "1" for decision in stats.decisions if decision.branch == branch)
 
 
 def live_tensors(shape):

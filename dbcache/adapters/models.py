@@ -56,18 +56,28 @@ def find_experts(target: Any) -> dict[str, nn.Module]:
     return experts
 
 
-def block_paths(model: nn.Module, blocks: Any) -> list[str]:
-    """The paths within `model` of what a user gave as `blocks=`: names, modules, or lists of either."""
-    if isinstance(blocks, str):
-        return [blocks]
-    paths = {module: path for path, module in private.uncompiled(model).named_modules()}
-    if isinstance(blocks, nn.Module) and blocks in paths:
-        return [paths[blocks]]
-    if isinstance(blocks, list | tuple | nn.ModuleList | nn.Sequential):
-        return [path for block in blocks for path in block_paths(model, block)]
-    if isinstance(blocks, nn.Module):
-        return []  # another expert's
-    raise TypeError(f"blocks= takes modules, their names, or lists of them, not {blocks!r}: {_SHOW_BLOCKS}")
+def block_paths(experts: Mapping[str, nn.Module], blocks: Any) -> dict[str, list[str]]:
+    """The paths within each expert of what a user gave as `blocks=`: names, modules, or lists of either."""
+    known = {
+        name: {m: path for path, m in private.uncompiled(model).named_modules()} for name, model in experts.items()
+    }
+    paths: dict[str, list[str]] = {name: [] for name in experts}
+    pending = [blocks]
+    while pending:
+        item = pending.pop(0)
+        owners = [
+            name for name in experts if isinstance(item, str) or (isinstance(item, nn.Module) and item in known[name])
+        ]
+        for name in owners:
+            paths[name].append(item if isinstance(item, str) else known[name][item])
+        if not owners and isinstance(item, list | tuple | nn.ModuleList | nn.Sequential):
+            pending[:0] = item
+        elif not owners:
+            raise TypeError(
+                f"blocks= takes modules of the model, their names, or lists of them, but this {type(item).__name__} "
+                f"is none of those: {_SHOW_BLOCKS}"
+            )
+    return paths
 
 
 def find_blocks(model: nn.Module, paths: Sequence[str] | None = None) -> list[nn.Module]:
@@ -87,6 +97,8 @@ def find_blocks(model: nn.Module, paths: Sequence[str] | None = None) -> list[nn
         blocks += module.children() if isinstance(module, nn.ModuleList | nn.Sequential | nn.ModuleDict) else [module]
     if not blocks:
         raise ValueError(f"found no list of blocks in {name}. If it is a transformer, name them: {_SHOW_BLOCKS}")
+    if len(set(blocks)) < len(blocks):
+        raise ValueError(f"a block of {name} is listed twice. Name each once, in running order: {_SHOW_BLOCKS}")
     return blocks
 
 

@@ -1,4 +1,4 @@
-"""Every private attribute that we read from diffusers, torch and cache-dit. A missing one is a clear error."""
+"""Every private attribute that we read from diffusers, FSDP and cache-dit. A missing one is a clear error."""
 
 import contextlib
 import copy

@@ -78,7 +78,8 @@ def _measure(schedule: Schedule) -> Sampler | None:
 def _read_config(schedule: Schedule) -> Sampler:
     scheduler, config = schedule.scheduler, schedule.scheduler.config
     steps = slice(schedule.begin, schedule.begin + schedule.steps)
-    sigma = np.array(_listed(getattr(scheduler, "sigmas", None)))[steps]
+    sigmas = _listed(getattr(scheduler, "sigmas", None))
+    sigma = np.array(sigmas if len(sigmas) <= len(scheduler.timesteps) + 1 else [])[steps]
     if config.get("use_flow_sigmas") or not hasattr(scheduler, "alphas_cumprod"):
         if config.get("invert_sigmas"):
             return Sampler(sigma, 1 - sigma, np.ones_like(sigma), 1 - sigma)

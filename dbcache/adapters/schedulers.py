@@ -38,9 +38,7 @@ def read_schedule(scheduler: Any, pipe: Any, begin: int | None) -> Schedule | No
     """None if `set_timesteps` has not been called: a fresh scheduler lists all its training timesteps."""
     timesteps = getattr(scheduler, "timesteps", None)
     trained = getattr(getattr(scheduler, "config", None), "num_train_timesteps", None)
-    if timesteps is None or (
-        len(timesteps) == trained and getattr(scheduler, "num_inference_steps", None) is None
-    ):
+    if timesteps is None or (len(timesteps) == trained and getattr(scheduler, "num_inference_steps", None) is None):
         return None
     if begin is None:
         begin = getattr(scheduler, "step_index", None) or getattr(scheduler, "begin_index", None) or 0
@@ -60,9 +58,7 @@ def position_of(scheduler: Any, timestep: Any) -> int | None:
         return None
     if timestep.device != timesteps.device or not timesteps.stride(0) or timesteps.is_meta:
         return None
-    position = (timestep.data_ptr() - timesteps.data_ptr()) // (
-        timesteps.element_size() * timesteps.stride(0)
-    )
+    position = (timestep.data_ptr() - timesteps.data_ptr()) // (timesteps.element_size() * timesteps.stride(0))
     return position if 0 <= position < len(timesteps) else None
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from dbcache.adapters.calls import replay
 from dbcache.adapters.models import find_experts
 from dbcache.bench import ulysses as ranks
 from dbcache.bench.metrics import Array
@@ -94,22 +95,10 @@ def check_call(pipe: Any, call: Call) -> None:
 
 def generate(pipe: Any, call: Call) -> Array:
     """One call's frames, [frames, height, width, 3] in [0, 1]. The same call gives the same frames."""
-    arguments = {name: _fresh(value) for name, value in call.items()} | {"output_type": "np"}
-    with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
-        torch.manual_seed(0)  # for calls without a generator, and pipelines that draw beside theirs
-        frames = np.asarray(pipe(**arguments)[0], dtype=np.float32)
+    frames = np.asarray(replay(pipe, {**call, "output_type": "np"})[0], dtype=np.float32)
     if frames.ndim < 3 or frames.shape[-1] > 4:
         raise ValueError(f"{type(pipe).__name__} gave an array of {frames.shape}, not images or a video")
     return frames.reshape(-1, *frames.shape[-3:]).clip(0, 1)
-
-
-def _fresh(value: Any) -> Any:
-    """A copy of whatever a call would use up or write to."""
-    if isinstance(value, torch.Generator):
-        return torch.Generator(value.device).set_state(value.get_state())
-    if isinstance(value, list):
-        return [_fresh(item) for item in value]
-    return value.clone() if isinstance(value, torch.Tensor) else value
 
 
 def _find_device(name: str | None) -> torch.device:

@@ -1,7 +1,7 @@
 """The quality that a profile gives at each speedup, and the fastest that holds a floor."""
 
-import statistics
 from collections.abc import Sequence
+from statistics import mean
 from typing import Any
 
 from rich.console import Console
@@ -11,12 +11,12 @@ from dbcache.api import disable_cache, enable_cache
 from dbcache.bench.metrics import Array, Score, score
 from dbcache.bench.pipelines import Call, generate
 from dbcache.bench.ulysses import is_main
-from dbcache.calibration import SPEEDUPS
 from dbcache.config import DBCacheConfig
 from dbcache.engine.budget import FEWEST_STEPS
 from dbcache.profile import Profile
 
-_FINE = (1.25, 1.5, 3.5, 8)  # tried as well where a floor is to be met
+SPEEDUPS = (2, 3, 4, 5)
+_FINE = (1.25, 1.5, 2.5, 3.5, 6, 8)  # tried as well where a floor is to be met
 
 
 class Tradeoff:
@@ -37,9 +37,7 @@ class Tradeoff:
         lines = ["", "speedup   PSNR, dB   worst     SSIM   worst"]
         for speedup, scores in self._scores.items():
             psnr, ssim = [each.psnr for each in scores], [each.ssim for each in scores]
-            lines.append(
-                f"{speedup:7g} {statistics.mean(psnr):10.1f} {min(psnr):7.1f} {statistics.mean(ssim):8.3f} {min(ssim):7.3f}"
-            )
+            lines.append(f"{speedup:7g} {mean(psnr):10.1f} {min(psnr):7.1f} {mean(ssim):8.3f} {min(ssim):7.3f}")
         return "\n".join([*lines, "", "The speedup is counted work. `dbcache bench` measures the clock."])
 
     def fastest(self, min_psnr: float | None, min_ssim: float | None, also: Sequence[Call]) -> float | None:

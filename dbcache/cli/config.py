@@ -11,9 +11,7 @@ from dbcache.settings.fields import FIELDS, RULE, SECONDARY, check_together
 
 
 def config(
-    steps: Annotated[
-        int | None, typer.Option(min=1, max=10_000, help="Show the mask for this many steps.")
-    ] = None,
+    steps: Annotated[int | None, typer.Option(min=1, max=10_000, help="Show the mask for this many steps.")] = None,
 ) -> None:
     """Print the settings that the environment gives, and where each came from."""
     settings = read_environment()
@@ -26,9 +24,7 @@ def config(
         return key, str(text).strip(), settings[key].origin if key in settings else otherwise
 
     rows = [("setting", "value", "from")]
-    rows += [
-        row(first, name, name, "default") for name in FIELDS if first.speedup is None or name not in RULE
-    ]
+    rows += [row(first, name, name, "default") for name in FIELDS if first.speedup is None or name not in RULE]
     if first.secondary:
         rows += [row(first.for_expert(1), name, SECONDARY + name, "the first expert") for name in RULE]
     name_width, value_width = (max(len(each[column]) for each in rows) for column in (0, 1))
@@ -50,6 +46,4 @@ def _describe_mask(config: DBCacheConfig, steps: int) -> str:
     flags = fit_mask(config.mask, steps)
     others = "are skipped" if config.mask_policy == "static" else "may be skipped"
     digits = "".join("01"[flag] for flag in flags)
-    return (
-        f"Mask for {steps} steps: {sum(flags)} compute (1), and {flags.count(False)} {others} (0).\n{digits}"
-    )
+    return f"Mask for {steps} steps: {sum(flags)} compute (1), and {flags.count(False)} {others} (0).\n{digits}"

@@ -18,7 +18,7 @@ from dbcache.hooks import Handling
 from dbcache.kernels import probe
 from dbcache.policy import Reason, Verdict, decide_by_probe
 from dbcache.spans import InPlaceWatch, Span, Wiring
-from dbcache.streams import fill, map_tensors, named_tensors, template_of, tensors_of
+from dbcache.streams import fill, form_of, map_tensors, named_tensors, template_of, tensors_of
 
 current_pass: ContextVar["Pass | None"] = ContextVar("dbcache_pass", default=None)
 
@@ -27,7 +27,7 @@ def call_block(block: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Han
     """The hook on every block."""
     current = current_pass.get()
     if current is not None and id(block) in current.expert.positions:
-        return (yield from current.call(block, named_tensors(parameters_of(block), args, kwargs)))
+        return (yield from current.call(block, args, kwargs))
     if current is not None and id(block) in current.expert.between:
         if current.drops_work:
             current.offload.skip(block)
@@ -78,8 +78,9 @@ class Pass:
     _middle: Span | None = None
     _middle_start: int = 0
     _forecast: tuple[int, list[Tensor]] | None = None  # the block that will hand it out, and the tensors
+    _placeholder: tuple[Any, Any] | None = None  # a template, and what skipped blocks that have it return
 
-    def call(self, block: nn.Module, inputs: dict[str, Tensor]) -> Handling:
+    def call(self, block: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Handling:
         position = self.expert.positions[id(block)]
         if position <= self._position:
             raise RuntimeError(
@@ -89,6 +90,16 @@ class Pass:
             )
         self._position = position
         self.blocks_called += 1
+        # Most blocks lie within a span that is known, and need no look at their arguments.
+        if self._middle is not None and self._middle.wiring and position < self._middle.wiring.last_block:
+            self._middle.before_block()
+            self.blocks_run += 1
+            return (yield)
+        within = self._forecast is not None and position < self._forecast[0]
+        if within and self._placeholder is not None and self._placeholder[0] is self.memory.templates.get(position):
+            self.offload.skip(block)
+            return self._placeholder[1]
+        inputs = named_tensors(parameters_of(block), args, kwargs)
         if position < self.config.fn:
             return (yield from self._run_probe_block(position, inputs))
         if position >= self.expert.size - self.config.bn:
@@ -176,7 +187,9 @@ class Pass:
         output = yield
         span.after_block(position, inputs, tensors_of(output))
         if position not in self.memory.templates:
-            self.memory.templates[position] = template_of(output)
+            template, before = template_of(output), self.memory.templates.get(position - 1)
+            same = form_of((template, tensors_of(template))) == form_of((before, tensors_of(before)))
+            self.memory.templates[position] = before if same else template
         if position == (span.wiring.last_block if span.wiring else self.expert.size - self.config.bn - 1):
             self._store_middle()
         return output
@@ -185,6 +198,8 @@ class Pass:
         span, self._middle = self._middle, None
         if span is None:
             return
+        if not span.outputs:
+            raise self._other_blocks()
         wiring = span.close(self.ranks.localize, self.expert.quirk.probe)
         stored = self.memory.spans.get(self._middle_start)
         if stored is None or stored.wiring is not wiring:
@@ -205,7 +220,7 @@ class Pass:
             raise self._other_blocks()
         last_block, tensors = self._forecast
         if position == last_block:
-            self._forecast = None
+            self._forecast = self._placeholder = None
             return fill(self.memory.templates[position], tensors)
         by_shape = {tensor.shape: tensor for tensor in reversed(inputs.values())}
 
@@ -213,7 +228,9 @@ class Pass:
             found = by_shape.get(like.shape)
             return torch.zeros_like(like, device=tensors[0].device) if found is None else found
 
-        return map_tensors(self.memory.templates[position], placeholder)
+        template = self.memory.templates[position]
+        self._placeholder = template, map_tensors(template, placeholder)
+        return self._placeholder[1]
 
     def _apply(self, stored: Stored, inputs: Mapping[str, Tensor]) -> list[Tensor]:
         return [

@@ -117,7 +117,9 @@ class Request:
         self.stats.blocks_run += blocks_run
         self.stats.blocks_total += blocks_total
         if verdict.reason is Reason.NOT_FINITE:
-            self.note("the probe saw NaN or infinity, so those steps were computed", logging.WARNING)
+            self.note(
+                "the probe saw NaN or infinity, or a residual of zero, so those steps were computed", logging.WARNING
+            )
 
     def note(self, text: str, level: int = logging.INFO) -> None:
         """Say something in the stats and the log, once."""

@@ -94,6 +94,8 @@ def _call_model(model: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Ha
     elif standing := session_of_caller(loops.get(model, ()), model, args, kwargs):
         session = standing
     else:
+        for unclaimed in loops.get(model, [])[-1:]:
+            unclaimed.count_stray_call()
         return (yield)
     return (yield from session.on_model_call(model, _branch_name.get(), args, kwargs))
 

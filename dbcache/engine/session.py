@@ -15,8 +15,8 @@ from dbcache.hooks import Handling
 from dbcache.streams import named_tensors
 
 _NO_CLOCK = (
-    "the model computes in full, because nothing tells dbcache its steps. Pass scheduler= to enable_cache, or use "
-    "`with cache.request(steps=n):` and `cache.step(i)`"
+    "the model computes in full, because nothing tells dbcache its steps. Pass the scheduler that the loop uses to "
+    "enable_cache or cache.request as scheduler=, or use `with cache.request(steps=n):` and `cache.step(i)`"
 )
 _NOT_CALLED = (
     "a whole loop ran, but dbcache saw no call of the model. Call the enabled object itself: after torch.compile, "
@@ -38,7 +38,7 @@ class Session:
         self.scheduler = scheduler
         self._open_request, self._pipe = open_request, pipe
         self._timesteps: Any = None  # those of the latest request; others are a new one
-        self._unmarked_calls = 0
+        self._stray_calls = 0
         self._stepped = False
         self._timestep: Tensor | None = None
         self._opening: tuple[Tensor, int] | None = None  # the first timestep of the latest request, and its place
@@ -68,7 +68,7 @@ class Session:
 
     def restart(self) -> None:
         self.end(completed=False)
-        self._timesteps, self._called = None, False
+        self._timesteps, self._called, self._stray_calls = None, False, 0
 
     def on_model_call(
         self, model: nn.Module, name: str | None, args: Sequence[Any], kwargs: dict[str, Any]
@@ -82,13 +82,17 @@ class Session:
                     self._follow_timestep(timestep, name)
                 if fresh or (again := self._begins_again(timestep)) is not None:
                     self._begin_loop(timestep, schedulers.position_of(scheduler, timestep) if fresh else again)
-        elif self.request is None:
-            self._unmarked_calls += 1
-            if self._unmarked_calls == 3:  # more than a server's warm-up
-                logger.warning(_NO_CLOCK)
         if self.request is None:
+            self.count_stray_call()
             return (yield)
+        self._stray_calls = 0
         return (yield from self.request.call(model, name, args, kwargs))
+
+    def count_stray_call(self) -> None:
+        """A few calls outside any request are a server's warm-up. More are a loop that we fail to see."""
+        self._stray_calls += 1
+        if self._stray_calls == (3 if self.scheduler() is None else 10):
+            logger.warning(_NO_CLOCK)
 
     def on_scheduler_step(self, scheduler: Any, args: list[Any], kwargs: dict[str, Any], proceed: Handling) -> Handling:
         timestep = args[1] if len(args) > 1 else kwargs.get("timestep")

@@ -3,6 +3,7 @@
 This works on what the scheduler is given, after guidance, so the number of branches and their scales don't matter.
 """
 
+import functools
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -13,15 +14,15 @@ from torch import Tensor
 
 from dbcache.adapters import samplers
 from dbcache.adapters.schedulers import Schedule
-from dbcache.forecast.course import DEPTH, Trial, extrapolation
+from dbcache.forecast.course import DEPTH, extrapolation
 from dbcache.forecast.pilot import Pilot, pilot_for
-from dbcache.forecast.sampler import Array, typical_sampler
+from dbcache.forecast.sampler import typical_sampler
 from dbcache.hooks import Handling
 from dbcache.kernels import combine
 from dbcache.profile import Profile
 
 _UNKNOWN = "no known scheduler steps this loop, so skipped steps are plain reuse, with no payback"
-_STOCHASTIC = "the scheduler adds noise, so skipped steps reuse the last clean prediction, with no payback"
+_STOCHASTIC = "the scheduler adds noise, so skipped steps reuse the last output in part, with no payback"
 _CLIPPING = "the scheduler clips or thresholds, so skipped steps are extrapolated, with no payback"
 _UNEXPECTED = "the loop uses its scheduler in an unforeseen way, so the remaining skipped steps are plain reuse"
 _DISTANT = "the profile is from a schedule far from this one, so the picture may suffer: calibrate on this one"
@@ -33,19 +34,17 @@ class Steering:
         measured = samplers.measure_sampler(schedule)
         self.sampler = measured or typical_sampler(schedule.steps)
         self.active = measured is not None
-        self.switch = schedule.switch() if schedule.switch() not in (0, schedule.steps) else None
+        self.switch = switch if (switch := schedule.switch()) not in (0, schedule.steps) else None
         self.computed: list[int] = []
         self.known: list[Tensor] = []  # in fp32: the sample at the latest computed step, then the latest predictions
-        self.planned: tuple[int, ...] = ()
-        self.applied = np.zeros(0)  # the weights of `known` that the present sample has
-        self._trial: Trial | None = None
+        self._applied = np.zeros(0)  # the weights of `known` that the present sample has
         self._on_path = True
         if measured is None:
             note(_UNKNOWN, logging.INFO)
         elif profile is not None and profile.is_far_from(measured.level.tolist()):
             note(_DISTANT, logging.WARNING)
 
-    @property
+    @functools.cached_property
     def pilot(self) -> Pilot:
         return pilot_for(self.sampler, self.switch, self._profile)
 
@@ -54,12 +53,12 @@ class Steering:
         return sum(tensor.nbytes for tensor in self.known)
 
     def plan(self, count: int, computed: tuple[int, ...], start: int) -> tuple[int, ...]:
-        self.planned = self.pilot.plan(count, computed, start)
-        return self.planned
+        return self.pilot.plan(count, computed, start)
 
     def expert_changes(self, step: int) -> None:
         if self.switch is None:
-            self.switch, self._trial = step, None
+            self.switch = step
+            self.pilot = pilot_for(self.sampler, step, self._profile)
 
     def step(
         self, step: int, computed: bool | None, args: list[Any], kwargs: dict[str, Any], proceed: Handling
@@ -82,22 +81,10 @@ class Steering:
             self._note(_STOCHASTIC if stochastic else _CLIPPING, logging.INFO)
             if not computed:
                 given, key = (args, 0) if args else (kwargs, "model_output")
-                given[key] = self._forecast_output(step, sample, stochastic).to(output.dtype)  # type: ignore[index]
+                given[key] = self._forecast_output(step, sample, output, stochastic)  # type: ignore[index]
             return (yield from proceed)
         result = yield from proceed  # always, so that the scheduler counts the step
-        return samplers.with_sample(result, self.next_sample(step, sample, result[0]))
-
-    def weights(self, step: int) -> Array:
-        """Of `known`, for the sample before `step`."""
-        for fit in self.pilot.fits:
-            landing = len(self.computed)
-            if fit.steps == self.planned and (*fit.steps, self.schedule.steps)[: landing + 1] == (*self.computed, step):
-                return np.array(fit.weights[landing - 1])
-        if self._trial is None:
-            self._trial = Trial(self.pilot.course, 1, self.schedule.steps)
-        for computed in self.computed[self._trial.computed :]:
-            self._trial.compute(np.array([computed]))
-        return np.asarray(self._trial.weights(np.array([step]))[0])
+        return samplers.with_sample(result, self._next_sample(step, sample, result[0]))
 
     def remember(self, step: int, sample: Tensor, output: Tensor) -> None:
         def fp32() -> Tensor:
@@ -110,12 +97,12 @@ class Steering:
         to_clean = [float(self.sampler.from_sample[step]), float(self.sampler.from_output[step])]
         self.known = [combine([sample], [1.0], anchor), *predictions, combine([sample, output], to_clean, oldest)]
         self.computed.append(step)
-        self.applied = np.eye(len(self.known))[0]
+        self._applied = np.eye(len(self.known))[0]
 
-    def next_sample(self, step: int, sample: Tensor, schedulers_own: Tensor) -> Tensor:
+    def _next_sample(self, step: int, sample: Tensor, schedulers_own: Tensor) -> Tensor:
         """A change to the sample, not a new one, so that what the pipeline did to it in between is kept."""
-        weights = self.weights(step + 1)
-        change, self.applied = weights - self.applied, weights
+        weights = self.pilot.course.weights(tuple(self.computed), step + 1)
+        change, self._applied = weights - self._applied, weights
         if self._on_path:
             return schedulers_own  # exact, while nothing has been skipped
         return combine([sample, *self.known], [1.0, *change.tolist()], torch.empty_like(schedulers_own))
@@ -123,9 +110,12 @@ class Steering:
     def close(self) -> None:
         self.known = []
 
-    def _forecast_output(self, step: int, sample: Tensor, stochastic: bool) -> Tensor:
+    def _forecast_output(self, step: int, sample: Tensor, reused: Tensor, stochastic: bool) -> Tensor:
         """The output that predicts the clean picture that we expect, from this step's sample."""
-        depth = 1 if stochastic else len(self.known) - 1  # fresh noise makes each change unlike the last
-        weights = [1.0] if stochastic else extrapolation(self.pilot.course, self.computed[-depth:], step)
-        scale, from_sample = 1 / float(self.sampler.from_output[step]), float(self.sampler.from_sample[step])
-        return combine([*self.known[-depth:], sample], [*(scale * w for w in weights), -scale * from_sample])
+        predictions = self.known[-1:] if stochastic else self.known[1:]  # fresh noise makes each change unlike the last
+        weights = [1.0] if stochastic else extrapolation(self.pilot.course, self.computed[-len(predictions) :], step)
+        # A reused output lets all fresh noise into the picture, and a reused prediction none. The model lets some in.
+        kept = 0.5 if stochastic else 0.0
+        scale = (1 - kept) / float(self.sampler.from_output[step])
+        shares = [kept, -scale * float(self.sampler.from_sample[step]), *(scale * weight for weight in weights)]
+        return combine([reused, sample, *predictions], shares)

@@ -12,8 +12,10 @@ from dbcache.adapters.models import Expert, block_paths, describe, find_between,
 from dbcache.adapters.parallel import find_ranks
 from dbcache.adapters.schedulers import Schedule
 from dbcache.config import DBCacheConfig
+from dbcache.engine import routing
 from dbcache.engine.budget import BudgetRule
 from dbcache.engine.request import Request, Rule
+from dbcache.engine.session import Session
 from dbcache.engine.steering import Steering
 from dbcache.engine.threshold import ThresholdRule
 from dbcache.profile import Identity
@@ -32,7 +34,7 @@ class Target:
             )
         keys = {"pipeline": target} if self._is_pipeline else experts
         self._keys = {name: weakref.ref(key) for name, key in keys.items()}
-        self._paths = {name: block_paths(model, blocks) for name, model in experts.items() if blocks is not None}
+        self._paths = {} if blocks is None else block_paths(experts, blocks)
         self._groups = list(group) if isinstance(group, list | tuple) else [] if group is None else [group]
         if not all(isinstance(group, dist.ProcessGroup) for group in self._groups):
             raise TypeError(
@@ -46,16 +48,16 @@ class Target:
     @property
     def keys(self) -> list[Any]:
         """The objects that carry the cache's lasting hooks."""
-        return [reference() for reference in self._keys.values()]
+        return [key for reference in self._keys.values() if (key := reference()) is not None]
 
     @property
     def pipe(self) -> Any:
-        return self.keys[0] if self._is_pipeline else None
+        return self._keys["pipeline"]() if self._is_pipeline else None
 
     def models(self) -> dict[str, nn.Module]:
         if self._is_pipeline:
             return find_experts(self.pipe)
-        return {name: model for name, model in zip(self._keys, self.keys, strict=True) if model is not None}
+        return {name: model for name, reference in self._keys.items() if (model := reference()) is not None}
 
     def identities(self) -> dict[str, Identity]:
         models = self.models().items()
@@ -91,6 +93,15 @@ class Target:
             return ThresholdRule(request, blocks, self._valid_tokens)
 
         return Request(config, schedule, experts, ranks, make_rule, steering)
+
+    @contextmanager
+    def pipeline_call(self, open_request: Callable[[Schedule], Request | None]) -> Iterator[None]:
+        """Route the model calls that this thread makes to the requests that `open_request` opens."""
+        pipe = self.pipe
+        session = Session(open_request, lambda: getattr(pipe, "scheduler", None), pipe)
+        session.ignore_present_timesteps()
+        with routing.scope(session, self.models().values()):
+            yield
 
     def _describe(self, config: DBCacheConfig) -> tuple[dict[int, Expert], list[nn.Module]]:
         experts: dict[int, Expert] = {}

@@ -45,7 +45,6 @@ class ThresholdRule:
         self._mask = self._fit(request.config, 0)
         if request.config.secondary_has_mask and (switch := request.schedule.switch()) is not None:
             self._fit(request.config.for_expert(1), switch)  # a wrong length fails now, not at the switch
-        self._lead: Verdict | None = None  # on the first call of this step
         self._hooks = ExitStack()
         self._unhooked = [weakref.ref(block) for block in blocks]
 
@@ -66,8 +65,9 @@ class ThresholdRule:
         # Taken out while the blocks run, so that a call that fails leaves no half-written state.
         branch = turn.branches.pop(call.branch, None)
         verdict = self._decide_by_schedule(turn, branch)
-        if request.config.payback and not call.opens_step and branch is not None and self._lead is not None:
-            verdict = Verdict(self._lead.skip, Reason.FOLLOWS)  # payback needs whole steps
+        lead = request.stats.decisions[-1] if request.config.payback and not call.opens_step else None
+        if lead is not None and branch is not None:
+            verdict = Verdict(lead.skipped, Reason.FOLLOWS)  # payback needs whole steps
         if branch is None or branch.form != call.form:
             verdict = self._with_nothing_stored(verdict)
             branch = Branch(call.form, skipped=branch.skipped if branch else 0)
@@ -95,8 +95,6 @@ class ThresholdRule:
                 f"{call.expert.name} did not call the blocks that dbcache watches, so nothing can be skipped. Name "
                 "the ones that it calls as `block(...)` with blocks=, or use DBCacheConfig(speedup=...)"
             )
-        if call.opens_step:
-            self._lead = current.verdict
         branch.memory.watch.conclude()
         branch.skipped += current.verdict.skip
         branch.in_a_row = branch.in_a_row + 1 if current.verdict.skip else 0

@@ -5,6 +5,7 @@ that lands nearest the uncached sample at a later step. That one fit both extrap
 pays back the error of the last, which the new prediction reveals.
 """
 
+import copy
 import functools
 from collections.abc import Sequence
 from itertools import pairwise
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 from dbcache.forecast.motion import points_of, response
 from dbcache.forecast.sampler import Array, Sampler
 
-DEPTH = 4  # predictions kept
+DEPTH = 4  # predictions kept; more gain nothing
 # Bounds on the search, which only schedules of hundreds of steps reach.
 _MOST_ROUNDS = 30
 _MOST_TRIALS = 10_000  # computed steps tried in one round
@@ -33,23 +34,32 @@ class Course:
         self.predictions = points[1:]
         self.samples = sampler.path @ points
         self.follows, self.scatters, self.keeps = response(sampler)
-        self.plan = functools.lru_cache(maxsize=64)(self._plan)
+        self._latest: tuple[tuple[int, ...], Trial] = (), Trial(self, self.steps)
+        self.weights = functools.lru_cache(maxsize=1024)(self._weights)
+        self.improve = functools.lru_cache(maxsize=64)(self._improve)
+
+    def _weights(self, computed: tuple[int, ...], step: int) -> Array:
+        """Of the sample at the last computed step and the latest predictions, for the sample before `step`."""
+        done, trial = self._latest  # requests ask step by step, so the last trial can usually be carried on
+        if computed[: len(done)] != done:
+            done, trial = (), Trial(self, self.steps)
+        trial = copy.copy(trial)
+        for each in computed[len(done) :]:
+            trial.compute(np.array([each]))
+        self._latest = computed, trial
+        return np.asarray(trial.weights(np.array([step]))[0])
 
     def errors(self, plans: Steps) -> Array:
         """The mean squared error to expect of the result, for each row of computed steps."""
-        trial = Trial(self, *plans.shape)
+        trial = Trial(self, plans.shape[1])
         for computed in plans.T:
             trial.compute(computed)
         missed = trial.land(np.full(len(plans), self.steps)) - trial.true_sample(np.array([self.steps]))
         return np.asarray(np.square(missed).sum(1))
 
-    def _plan(self, count: int, fixed: tuple[int, ...], start: int) -> tuple[int, ...]:
-        """`count` steps to compute: those that are `fixed`, and the best that a local search finds from `start` on."""
-        free = [step for step in range(start, self.steps) if step not in fixed]
-        wanted = min(max(count - len(fixed), 0), len(free))
-        picks = [(i + 1) * len(free) // wanted - 1 for i in range(wanted)]
-        best = tuple(sorted([*fixed, *(free[pick] for pick in picks)]))
-        for _ in range(_MOST_ROUNDS if 0 < wanted < len(free) else 0):
+    def _improve(self, best: tuple[int, ...], fixed: tuple[int, ...], start: int) -> tuple[int, ...]:
+        """A local search from the plan `best`, which moves neither the `fixed` steps nor any to before `start`."""
+        for _ in range(_MOST_ROUNDS):
             moves = sorted(_moves(best, set(fixed), start, self.steps))
             plans = np.array([best, *moves[:: 1 + len(moves) * len(best) // _MOST_TRIALS]])
             errors = self.errors(plans)
@@ -62,10 +72,10 @@ class Course:
 class Trial:
     """Cached runs along a course, several side by side. It mirrors what `Steering` does with the real tensors."""
 
-    def __init__(self, course: Course, runs: int, most_computed: int) -> None:
+    def __init__(self, course: Course, most_computed: int) -> None:
         self._course, self._extra = course, most_computed  # each computed step scatters into a direction of its own
         self._known: list[Array] = []  # the sample at the latest computed step, then the latest predictions
-        self._runs, self.computed = runs, 0
+        self._computed = 0
 
     def true_sample(self, steps: Steps) -> Array:
         return np.hstack([self._course.samples[steps], np.zeros((len(steps), self._extra))])
@@ -78,9 +88,9 @@ class Trial:
         prediction = np.hstack(
             [course.predictions[steps] + course.follows[steps, None] * fresh, course.keeps[steps, None] * old]
         )
-        prediction[:, width + self.computed] = course.scatters[steps] * np.linalg.norm(fresh, axis=1)
+        prediction[:, width + self._computed] = course.scatters[steps] * np.linalg.norm(fresh, axis=1)
         self._known = [sample, *[*self._known[1:], prediction][-DEPTH:]]
-        self.computed += 1
+        self._computed += 1
 
     def weights(self, steps: Steps) -> Array:
         """Of the sample and the predictions, to land nearest the uncached sample at `steps`."""
@@ -106,7 +116,9 @@ def _moves(plan: tuple[int, ...], fixed: set[int], start: int, end: int) -> set[
     loose = [step for step in plan if step not in fixed]
     stride = 1 + len(loose) // 32
     middles = [(before + after) // 2 for before, after in pairwise([*plan, end])]
-    changed = [[*loose[:i], *loose[i + 1 :], middle] for i in range(0, len(loose), stride) for middle in middles[::stride]]
+    changed = [
+        [*loose[:i], *loose[i + 1 :], middle] for i in range(0, len(loose), stride) for middle in middles[::stride]
+    ]
     for i in range(0, len(loose), stride):
         for j in range(i + 1, len(loose) + 1, stride):
             changed += [[*loose[:i], *(step + by for step in loose[i:j]), *loose[j:]] for by in (-1, 1)]

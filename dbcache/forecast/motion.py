@@ -12,22 +12,20 @@ from dbcache.forecast.sampler import Array, Sampler
 def assumed_gram(sampler: Sampler, switch: int | None) -> Array:
     """For the starting sample, then each step's prediction. See "Without a profile" in docs/speedup.md."""
     level, steps = sampler.level, len(sampler.level)
-    clock = np.log((1 - level + 0.04) / (level + 0.3))  # log-SNR, softened at both ends
-    pace = 0.4 * np.exp(-0.7 * (clock + 2))  # the layout is settled early, in big moves; details come late
-    moves = np.diff(clock) * (pace[1:] + pace[:-1]) / 2
-    middle = (clock[1:] + clock[:-1]) / 2
-    apart = np.abs(middle[:, None] - middle) / 0.7
-    alike = 0.4 * np.exp(-apart) + 0.6 * (1 + 1.73 * apart) * np.exp(-1.73 * apart)
+    clock = np.log((1 - level + 0.07) / (level + 0.6))  # log-SNR, softened at both ends
+    pace = np.exp(-0.5 * (clock + 2))  # the layout is settled early, in big moves; details come late
+    moves = 0.4 * np.diff(clock) * (pace[1:] + pace[:-1]) / 2
+    apart = np.abs(clock[:, None] - clock)
     summed = np.tri(steps, steps - 1, -1) * moves
-    gram = np.zeros((steps + 1, steps + 1))
-    gram[1:, 1:] = 0.3 + summed @ alike @ summed.T + np.diag((0.015 * pace) ** 2)
+    turning = summed @ np.exp(-apart[1:, 1:] / 0.6) @ summed.T  # a direction is kept for a while, which damps slopes
+    # No model is quite smooth. One whose schedule starts short of pure noise, yet is given that, starts with a jolt.
+    jolt = min(4 * (1 - level[0]), 0.3) * np.exp(-np.arange(steps) / 2)
+    gram = np.diag([sampler.noise[0] ** 2, *(0.01 * pace + jolt) ** 2])
+    gram[1:, 1:] += 0.3 + turning
     if switch is not None and 0 < switch < steps:  # each expert has a view of its own
         second = np.arange(steps) >= switch
-        fading = np.exp(-np.abs(clock[:, None] - clock) / 2.8)
-        gram[1:, 1:] += (0.15 * pace[switch] / 0.4) ** 2 * (second[:, None] == second) * fading
-    grain = 0.036 * (1 - level) / np.hypot(0.3 * (1 - level), level)  # fine detail is the starting noise, shaped
-    start = np.concatenate([sampler.noise[:1], grain])
-    return gram + np.outer(start, start)
+        gram[1:, 1:] += (0.1 * pace[switch]) ** 2 * (second[:, None] == second) * np.exp(-apart / 3)
+    return gram
 
 
 def response(sampler: Sampler) -> tuple[Array, Array, Array]:
@@ -38,9 +36,9 @@ def response(sampler: Sampler) -> tuple[Array, Array, Array]:
     """
     level, scale = sampler.level, 1 / (sampler.signal + sampler.noise)
     signal = 1 - level
-    follows = 0.7 * signal / (signal**2 + level**2)
-    scatters = 0.4 * level**0.7 / (signal + 0.04)
-    keeps = 0.8 / (signal + 0.04 * level)
+    follows = 0.7 * signal / (signal**2 + (level / 4) ** 2)
+    scatters = 1.2 * level**0.6 / (signal + 0.03)
+    keeps = 0.85 / (signal + 0.03 * level)
     return scale * follows, scale * scatters, scale * keeps
 
 
@@ -59,6 +57,16 @@ def resample_gram(gram: Array, levels: Array, switch: int | None, sampler: Sampl
         for column, unit in zip(old, np.eye(len(old)), strict=True):
             mix[1:, column + 1][new] = np.interp(-sampler.level[new], -levels[old], unit)
     return mix @ gram @ mix.T
+
+
+def blend_grams(measured: Array, assumed: Array, share: float) -> Array:
+    """Add a share of the assumed motion, scaled to bend as much as the measured: a few prompts don't show it all."""
+    bending = np.diff(np.eye(len(measured))[1:], 2, axis=0)
+    bends = [
+        np.einsum("ij,jk,ik->i", bending, gram, bending, optimize=True).clip(1e-12) for gram in (measured, assumed)
+    ]
+    scale = np.exp(np.log(bends[0] / bends[1]).mean()) if len(bending) else 1
+    return np.asarray(measured + share * scale * assumed)
 
 
 def points_of(gram: Array) -> Array:

@@ -1,4 +1,4 @@
-"""What is known in advance of a request: which steps are worth computing, and the weights to steer by."""
+"""What is known in advance of a request: which steps are worth computing, and the course to steer by."""
 
 import functools
 from dataclasses import dataclass
@@ -6,38 +6,40 @@ from dataclasses import dataclass
 import numpy as np
 
 from dbcache.forecast.course import Course
-from dbcache.forecast.motion import assumed_gram, resample_gram
+from dbcache.forecast.motion import assumed_gram, blend_grams, resample_gram
 from dbcache.forecast.sampler import Sampler
-from dbcache.profile import Fit, Profile
+from dbcache.forecast.spread import spread
+from dbcache.profile import Profile
 
-# A few prompts don't show every way in which a model can move, so a little of the assumed motion is mixed in.
-_ASSUMED_SHARE = 1e-3
+_ROOM_FOR_HANDOVER = 8  # with fewer computed steps, none is spared for the first expert's last
 
 
 @dataclass(frozen=True, eq=False)
 class Pilot:
     course: Course
-    first_steps: tuple[int, ...]  # these are computed, whatever the budget
-    fits: tuple[Fit, ...]  # plans that calibration ran on this very schedule
+    switch: int | None
+    profile: Profile | None
 
     def plan(self, count: int, computed: tuple[int, ...], start: int) -> tuple[int, ...]:
         """`count` steps to compute, of which `computed` are the ones before `start`."""
-        for fit in self.fits:
-            if len(fit.steps) == count and tuple(step for step in fit.steps if step < start) == computed:
-                return fit.steps
-        fixed = {*computed, *(step for step in self.first_steps if step >= start)}
-        return self.course.plan(count, tuple(sorted(fixed)), start)
+        steps = self.course.steps
+        wanted = [  # the most needed first
+            0,
+            self.switch,
+            None if self.profile else 1,  # large models settle the layout at once, and this may be one
+            steps - 1,  # it mends much of what the others left
+            self.switch - 1 if self.switch and count >= _ROOM_FOR_HANDOVER else None,  # payback stops at the switch
+        ]
+        required = dict.fromkeys(step for step in wanted if step is not None and step >= start)
+        fixed = tuple(sorted([*computed, *required][:count]))
+        even = spread(steps, count, fixed, start)
+        return self.course.improve(even, fixed, start) if self.profile and self.profile.search else even
 
 
 @functools.lru_cache(maxsize=64)
 def pilot_for(sampler: Sampler, switch: int | None, profile: Profile | None) -> Pilot:
-    first_steps = (0,) if switch is None else (0, switch)
     gram = assumed_gram(sampler, switch)
-    if profile is None:
-        # Large models settle the layout at once, and nothing tells us here that this one doesn't.
-        return Pilot(Course(sampler.or_euler(), gram), (*first_steps, 1), ())
-    measured = resample_gram(np.array(profile.gram), np.array(profile.levels), profile.switch, sampler, switch)
-    course = Course(sampler.or_euler(), measured + _ASSUMED_SHARE * gram)
-    same = (profile.switch, len(profile.levels)) == (switch, course.steps) and sampler.path is not None
-    same = same and np.allclose([profile.levels, profile.shares], [sampler.level, sampler.shares], atol=1e-4)
-    return Pilot(course, first_steps, profile.fits if same else ())
+    if profile is not None:
+        measured = resample_gram(np.array(profile.gram), np.array(profile.levels), profile.switch, sampler, switch)
+        gram = blend_grams(measured, gram, profile.blend)
+    return Pilot(Course(sampler.or_euler(), gram), switch, profile)

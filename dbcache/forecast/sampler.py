@@ -36,11 +36,6 @@ class Sampler:
         """The share of noise, from 1 to 0: flow matching's sigma, for any kind of scheduler."""
         return self.noise / (self.signal + self.noise)
 
-    @property
-    def shares(self) -> Array:
-        """Each prediction's weight in the next sample, which tells solvers on one schedule apart."""
-        return np.zeros_like(self.noise) if self.path is None else np.diagonal(self.path)[1:]
-
     def or_euler(self) -> Self:
         """For planning where the true path is not linear: that of a first-order solver over the same levels."""
         if self.path is not None:

@@ -114,8 +114,7 @@ def rule_settings(settings: Settings) -> list[str]:
     return [
         name
         for name, setting in settings.items()
-        if name.removeprefix(SECONDARY) in RULE
-        and not (name in ("mask", "max_cached") and setting.value is None)
+        if name.removeprefix(SECONDARY) in RULE and not (name in ("mask", "max_cached") and setting.value is None)
     ]
 
 

@@ -79,9 +79,7 @@ def _as_dict(data: Any, origin: str) -> dict[Any, Any]:
             for each in fields(data)
             if each.name not in (*FIELDS, *PEER_NAMES, *UNSUPPORTED)
         }
-        return {
-            key: value for key, value in vars(data).items() if key not in defaults or value != defaults[key]
-        }
+        return {key: value for key, value in vars(data).items() if key not in defaults or value != defaults[key]}
     if isinstance(data, Mapping):
         return dict(data)
     raise ValueError(f"{origin} must be a dictionary of settings, but is {data!r:.80}")
@@ -92,9 +90,7 @@ def _read(items: Iterable[tuple[Any, Any]], expert: str, where: str) -> Settings
     for key, given in items:
         origin, name = f"{expert}{key}{where}", PEER_NAMES.get(key, key)
         # The peers write null for "not given". A null limit, though, is no limit.
-        unset = (
-            given is None and key in (*PEER_NAMES, *UNSUPPORTED, "secondary") and name != "max_consecutive"
-        )
+        unset = given is None and key in (*PEER_NAMES, *UNSUPPORTED, "secondary") and name != "max_consecutive"
         if unset or key in OBSERVED:
             continue
         if key in UNSUPPORTED:

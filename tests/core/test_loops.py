@@ -1,5 +1,6 @@
 """Bare models in a loop of one's own: the clock, branches, and what blocks may do."""
 
+import copy
 import dataclasses
 import gc
 import weakref
@@ -331,3 +332,37 @@ def test_misuse_of_the_clock_is_named():
             pass
     with cache.request(steps=4):
         pytest.raises(ValueError, cache.step, 4).match("from 0 to 3")
+
+
+def test_a_loop_on_a_copy_of_the_scheduler_is_not_silently_uncached(caplog):
+    model, scheduler, _ = cached()
+    sample(model, copy.deepcopy(scheduler))
+    (warning,) = warnings(caplog)
+    assert "the scheduler that the loop uses" in warning
+
+
+@each_rule
+@torch.no_grad()
+def test_forgetting_to_mark_the_steps_is_said(config, caplog):
+    model = Toy()
+    with enable_cache(model, config).request(steps=10):
+        for _ in range(10):
+            model(noise(1, 5, 8), torch.tensor(500.0))
+    assert "cache.step(i) was never called" in warnings(caplog)[0]
+
+
+def test_one_of_two_experts_may_be_freed():
+    experts = [Toy(), Toy()]
+    cache = enable_cache(experts, ALWAYS)
+    del experts[0]
+    gc.collect()
+    with cache.request(steps=4):
+        cache.step(1)
+    disable_cache(experts)
+    assert type(experts[0]) is Toy
+
+
+def test_blocks_that_are_foreign_or_listed_twice_are_refused():
+    model = Toy()
+    pytest.raises(TypeError, enable_cache, model, blocks=[*model.blocks, *Toy().blocks]).match("this Block")
+    pytest.raises(ValueError, enable_cache, model, blocks=["blocks", "blocks"]).match("listed twice")

@@ -16,5 +16,5 @@ def profile_path(tmp_path):
     path = tmp_path / "Wan22.json"
     experts = [("transformer", {"model_class": "WanTransformer3DModel", "blocks": 40})]
     gram = [[1, 0, 0], [0, 1, 0], [0, 0, 1]]
-    Profile(experts=experts, scheduler="Euler", levels=[1, 0.5], shares=[0.5, 1], switch=None, gram=gram).save(path)
+    Profile(experts=experts, scheduler="Euler", levels=[1, 0.5], switch=None, gram=gram).save(path)
     return path

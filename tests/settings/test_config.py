@@ -117,9 +117,7 @@ def test_errors_name_the_setting(values, message):
         DBCacheConfig(**values)
 
 
-@pytest.mark.parametrize(
-    "more", [{"threshold": 0}, {"threshold": 1}, {"mask": "fast", "mask_policy": "static"}]
-)
+@pytest.mark.parametrize("more", [{"threshold": 0}, {"threshold": 1}, {"mask": "fast", "mask_policy": "static"}])
 def test_no_probe_is_needed_where_nothing_is_compared(more):
     assert DBCacheConfig(fn=0, **more).fn == 0
 

@@ -1,0 +1,29 @@
+"""Running a pipeline call again, with the same noise."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+
+def replay(pipe: Callable[..., Any], call: Mapping[str, Any], seed: int = 0) -> Any:
+    """Gives the same result each time and on each rank, and leaves the caller's generators and tensors as they were.
+
+    `seed` serves calls without a generator, and pipelines that draw beside theirs.
+    """
+    accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    kind, devices = (accelerator.type, range(torch.accelerator.device_count())) if accelerator else ("cuda", ())
+    with torch.random.fork_rng(devices, device_type=kind):
+        torch.manual_seed(seed)
+        return pipe(**_fresh(dict(call)))
+
+
+def _fresh(value: Any) -> Any:
+    """A copy of whatever a call would use up or write to."""
+    if isinstance(value, torch.Generator):
+        return torch.Generator(value.device).set_state(value.get_state())
+    if type(value) in (list, tuple):
+        return type(value)(map(_fresh, value))
+    if type(value) is dict:
+        return {name: _fresh(item) for name, item in value.items()}
+    return value.clone() if isinstance(value, torch.Tensor) else value

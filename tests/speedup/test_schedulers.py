@@ -1,0 +1,104 @@
+"""Steering on each kind of scheduler, with a denoiser that is exact for a known distribution."""
+
+import diffusers
+import pytest
+import torch
+from torch import nn
+
+from dbcache import DBCacheConfig, enable_cache
+from dbcache.adapters.samplers import measure_sampler
+from dbcache.adapters.schedulers import Schedule
+from tests.support import noise, timeline
+
+BETAS = {"beta_schedule": "scaled_linear", "beta_start": 0.00085, "beta_end": 0.012}
+FLOW = {"use_flow_sigmas": True, "prediction_type": "flow_prediction", "flow_shift": 3.0}
+V = BETAS | {"prediction_type": "v_prediction"}
+NOISY, CLIPS = "adds noise", "clips"
+SCHEDULERS = [
+    ("FlowMatchEulerDiscrete", {"shift": 3.0}, {}, None),
+    ("FlowMatchHeunDiscrete", {"shift": 3.0}, {}, None),
+    ("UniPCMultistep", FLOW, {}, None),
+    ("UniPCMultistep", BETAS, {}, None),
+    ("DPMSolverMultistep", FLOW, {}, None),
+    ("DPMSolverMultistep", BETAS, {}, None),
+    ("DPMSolverMultistep", V, {}, None),
+    ("DDIM", BETAS | {"clip_sample": False}, {}, None),
+    ("DDIM", V | {"clip_sample": False}, {}, None),
+    ("DDIM", BETAS, {}, CLIPS),
+    ("DDIM", BETAS | {"clip_sample": False}, {"eta": 1.0}, NOISY),
+    ("DDPM", BETAS, {}, NOISY),
+    ("DPMSolverMultistep", BETAS | {"algorithm_type": "sde-dpmsolver++"}, {}, NOISY),
+    ("FlowMatchEulerDiscrete", {"stochastic_sampling": True}, {}, NOISY),
+]
+
+
+class Exact(nn.Module):
+    """Each value is drawn from two Gaussians, at +mean and -mean, with a picture's spectrum of scales."""
+
+    def __init__(self, config):
+        super().__init__()
+        self.blocks = nn.ModuleList([nn.Identity(), nn.Identity()])
+        self.mean, self.spread = 0.3 * noise(1, 1, 32, 32).abs(), 0.05 / torch.linspace(0.04, 1, 32) ** 0.8
+        self.kind = config.get("prediction_type", "flow_prediction")
+        self.shares = None if self.kind == "flow_prediction" else diffusers.DDIMScheduler(**BETAS).alphas_cumprod
+
+    def forward(self, x, timestep):
+        signal = 1 - timestep / 1000 if self.shares is None else self.shares[timestep].sqrt()
+        sigma = 1 - signal if self.shares is None else (1 - signal**2).sqrt()
+        variance = (signal * self.spread) ** 2 + sigma**2
+        centre = self.mean * torch.tanh(signal * self.mean * x / variance)
+        clean = centre + signal * self.spread**2 / variance * (x - signal * centre)
+        epsilon = (x - signal * clean) / sigma
+        outputs = {"epsilon": epsilon, "v_prediction": signal * epsilon - sigma * clean}
+        return outputs.get(self.kind, epsilon - clean)
+
+
+@torch.no_grad()
+def run(model, scheduler, options, computed=None):
+    """With `computed`, a timeline, the other steps reuse the last output."""
+    x, generator = noise(1, 1, 32, 32, seed=1), torch.Generator().manual_seed(2)
+    options = options | {"generator": generator} if "UniPC" not in type(scheduler).__name__ else options
+    scheduler.set_timesteps(30)
+    for step, t in enumerate(scheduler.timesteps):
+        if computed is None or computed[step] == "1":
+            output = model(x, t)
+        x = scheduler.step(output, t, x, **options).prev_sample
+    return x
+
+
+@pytest.mark.parametrize(("name", "config", "options", "limit"), SCHEDULERS, ids=lambda value: str(value)[-40:])
+@pytest.mark.parametrize("speedup", [2, 4])
+def test_it_beats_plain_reuse_of_the_same_steps_and_says_what_it_left_out(name, config, options, limit, speedup):
+    scheduler = getattr(diffusers, f"{name}Scheduler")(**config)
+    model, plain = Exact(scheduler.config), Exact(scheduler.config)
+    reference = run(plain, scheduler, options)
+    cache = enable_cache(model, DBCacheConfig(speedup=speedup), scheduler=scheduler)
+    ours, stats = run(model, scheduler, options), cache.stats
+    reuse = run(plain, type(scheduler)(**config), options, timeline(stats))
+    margin = 1.15 if "Heun" in name or limit == NOISY else 1  # there the two can be level
+    assert (ours - reference).norm() < margin * (reuse - reference).norm()
+    assert [limit in note for note in stats.notes] == [True] * bool(limit)
+
+
+def test_an_unknown_scheduler_gets_plain_reuse():
+    class Own:
+        def set_timesteps(self, steps):
+            self.timesteps = torch.linspace(1000, 1000 / steps, steps)
+
+        def step(self, output, t, x, generator):
+            return diffusers.schedulers.scheduling_utils.SchedulerOutput(x - output / len(self.timesteps))
+
+    model, scheduler = Exact({}), Own()
+    cache = enable_cache(model, DBCacheConfig(speedup=3), scheduler=scheduler)
+    ours = run(model, scheduler, {})
+    assert torch.equal(ours, run(Exact({}), Own(), {}, timeline(cache.stats)))
+    assert "plain reuse" in cache.stats.notes[0]
+
+
+def test_measuring_a_scheduler_draws_no_random_numbers_and_leaves_it_as_it_was():
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler(stochastic_sampling=True)
+    scheduler.set_timesteps(17)
+    state = torch.get_rng_state()
+    assert measure_sampler(Schedule(17, scheduler)).stochastic
+    assert torch.equal(torch.get_rng_state(), state)
+    assert scheduler.step_index is None
