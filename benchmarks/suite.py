@@ -19,7 +19,7 @@ from dbcache.bench.results import Results, digest
 from dbcache.bench.store import code_digest, describe_model
 
 EVALUATION, CALIBRATION = slice(0, 6), slice(6, 10)
-FIRST_SEED = 1000  # nothing is tuned on the evaluation prompts with these seeds
+FIRST_SEED = 1000  # nothing is tuned on these seeds
 RULES = (
     {"threshold": 0.08},
     {"threshold": 0.12},
