@@ -58,7 +58,7 @@ def headline(results):
         if alone and profiled and peer:
             yield {
                 "`speedup=`": str(speedup),
-                "loop, wall-clock": f"{alone.speed.loop_speedup.median:.2f}x" if alone.speed else "",
+                "loop, wall-clock (range)": str(alone.speed.loop_speedup) if alone.speed else "",
                 "PSNR": f"{alone.quality.psnr:.1f}",
                 "with a profile": f"{profiled.quality.psnr:.1f}",
                 "best peer": f"{peer[1]:.1f} ({peer[0]})",
