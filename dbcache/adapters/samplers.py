@@ -100,6 +100,7 @@ def _read_config(schedule: Schedule) -> Sampler:
     return Sampler(signal, noise, np.zeros_like(signal), np.ones_like(signal))
 
 
+@torch.random.fork_rng(devices=[])  # some schedulers ignore the generator, and the user's noise must not change
 def _run(schedule: Schedule, sampler: Sampler, start: Array, clean: Array) -> Array:
     """The samples that a copy of the scheduler goes through, if the model predicts `clean[step]`."""
     scheduler = copy.deepcopy(schedule.scheduler)
