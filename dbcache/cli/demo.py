@@ -54,8 +54,9 @@ def _compare(prompt: str, configs: dict[str, DBCacheConfig], gif: Path, progress
     pipe.set_progress_bar_config(disable=True)
     for config in configs.values():  # settings that don't fit the model fail before any run
         enable_cache(pipe, config)
+    enable_cache(pipe, DBCacheConfig(speedup=10))
+    pipe(prompt, num_inference_steps=STEPS)  # the first calls are slow, and a new schedule is measured once
     disable_cache(pipe)
-    pipe(prompt, num_inference_steps=4)  # the first calls are slow, and would flatter the cache
     progress.remove_task(loading)
 
     reference, baseline = _generate(pipe, prompt, "uncached", progress)
