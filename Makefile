@@ -33,8 +33,8 @@ bench: $(VENV)/.installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.ablation
 	$(BIN)/python -m benchmarks.full_size
 	$(BIN)/python -m benchmarks.compatibility
-	$(BIN)/python -m pytest -q benchmarks --update-docs
 	$(BIN)/dbcache demo --out docs/img
+	$(BIN)/python -m pytest -q benchmarks --update-docs
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
