@@ -18,8 +18,19 @@ from dbcache.bench.pipelines import make_calls
 from dbcache.bench.results import Results, digest
 from dbcache.bench.store import code_digest, describe_model
 
-EVALUATION, CALIBRATION = slice(0, 6), slice(6, 10)
-FIRST_SEED = 1000  # nothing is tuned on these seeds
+# Nothing may be tuned on these prompts, in any motion, or on these seeds.
+FIRST_SEED = 2000
+EVALUATION = (
+    "a blue circle moving down on grass",
+    "an orange triangle moving right on sand",
+    "a purple square moving left on water",
+    "a yellow cross moving left on grass",
+    "an orange ring moving up on bricks",
+    "a white circle moving right on water",
+    "a red square moving up on bricks",
+    "a blue cross moving down on sand",
+)
+CALIBRATION = demo.PROMPTS[6:10]
 RULES = (
     {"threshold": 0.08},
     {"threshold": 0.12},
@@ -39,7 +50,7 @@ class Subject:
 
     def calls(self, prompts, first_seed):
         """Each prompt has a seed of its own."""
-        seeded = enumerate(self.model.PROMPTS[prompts], first_seed)
+        seeded = enumerate(prompts if self.model is demo else map(flux_model.still, prompts), first_seed)
         return [make_calls([prompt], [seed], **self.arguments)[0] for seed, prompt in seeded]
 
 

@@ -9,7 +9,14 @@ from dbcache.demo.parts import PixelVAE, WordEncoder, WordTokenizer, load_transf
 from dbcache.demo.vocabulary import TEXT_LENGTH, VOCABULARY
 
 WEIGHTS = Path(__file__).parent / "transformer.safetensors"
-PROMPTS = tuple(f"{prompt.split(' moving ')[0]} on {prompt.split()[-1]}" for prompt in demo.PROMPTS)
+
+
+def still(prompt: str) -> str:
+    """A prompt of the bundled model, without its motion."""
+    return f"{prompt.split(' moving ', maxsplit=1)[0]} on {prompt.split()[-1]}"
+
+
+PROMPTS = tuple(map(still, demo.PROMPTS))
 
 
 class FluxDemoPipeline(FluxPipeline):
