@@ -14,12 +14,17 @@ import inspect
 import threading
 import weakref
 from collections.abc import Callable, Generator
+from contextvars import ContextVar
 from typing import Any, cast
 
 import torch
 
 Handling = Generator[None, Any, Any]
 Handler = Callable[[Any, list[Any], dict[str, Any]], Handling]
+
+RUN = object()
+prepared: ContextVar[dict[int, Any] | None] = ContextVar("dbcache_prepared", default=None)
+"""Answers for the next call of some objects, by their ids: an output, or `RUN`. They spare it the handler."""
 
 _WHY_UNTRACED = (
     "dbcache decides here, between graphs. With fullgraph=True, use compile_repeated_blocks, or compile a "
@@ -93,6 +98,9 @@ def _intercept(base: Any, name: str, handler: Handler) -> Callable[..., Any]:
     defined = any(name in vars(cls) for cls in base.__mro__)
 
     def method(self: Any, /, *positional: Any, **kwargs: Any) -> Any:
+        if (answers := prepared.get()) and id(self) in answers:
+            answer = answers.pop(id(self))
+            return getattr(base, name)(self, *positional, **kwargs) if answer is RUN else answer
         args = list(positional)
         handling = handler(self, args, kwargs)
         done, output = resume(handling.send, None)

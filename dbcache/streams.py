@@ -2,7 +2,8 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain, count
 from typing import Any
 
 import torch
@@ -36,6 +37,8 @@ def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
 
 
 def tensors_of(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
     found: list[Tensor] = []
 
     def collect(tensor: Tensor) -> Tensor:
@@ -58,19 +61,21 @@ def fill(template: Any, tensors: Sequence[Tensor]) -> Any:
 
 def named_tensors(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Tensor]:
     """A call's tensor arguments by parameter name, in the order of the signature."""
-    bound = {names[i] if i < len(names) else str(i): value for i, value in enumerate(args)} | dict(kwargs)
-    return {name: bound[name] for name in (*names, *bound) if isinstance(bound.get(name), Tensor)}
+    given: Iterable[tuple[str, Any]] = zip(chain(names, map(str, count(len(names)))), args, strict=False)
+    if kwargs:
+        given = (dict.fromkeys(names) | dict(given) | dict(kwargs)).items()
+    return {name: value for name, value in given if isinstance(value, Tensor)}
 
 
 def form_of(value: Any) -> object:
     """What must stay the same in a call's arguments for stored results to apply: all but the numbers."""
     if isinstance(value, Tensor):
         return value.shape, value.dtype
-    if isinstance(value, tuple | list):  # whole numbers in a list are sizes, or the layers to leave out
-        return tuple((item,) if type(item) is int else form_of(item) for item in value)
+    if isinstance(value, (tuple, list)):  # whole numbers in a list are sizes, or the layers to leave out
+        return [(item,) if type(item) is int else form_of(item) for item in value]
     if isinstance(value, dict):
-        return tuple((key, form_of(item)) for key, item in value.items())
-    return value if isinstance(value, bool | str) else isinstance(value, int | float) or type(value)
+        return [(key, form_of(item)) for key, item in value.items()]
+    return value if isinstance(value, (bool, str)) else isinstance(value, (int, float)) or type(value)
 
 
 def pair(

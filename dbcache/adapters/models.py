@@ -25,6 +25,8 @@ class Expert:
     quirk: Quirk
     parameters: tuple[str, ...]
     positions: Mapping[int, int]  # of each block, by its id
+    ids: tuple[int, ...]  # of each block, in order
+    offloads_groups: bool
     between: frozenset[int]  # the ids of the layers that are skipped along with the blocks
     patch: tuple[int, ...] | None  # input channels, then the patch's size along each axis
 
@@ -117,6 +119,8 @@ def describe(name: str, model: nn.Module, blocks: list[nn.Module], config: DBCac
         quirk=quirk_of(model),
         parameters=parameters_of(model),
         positions={id(block): position for position, block in enumerate(blocks)},
+        ids=tuple(map(id, blocks)),
+        offloads_groups=any(private.offload_group(block)[0] is not None for block in blocks),
         between=frozenset(map(id, find_between(model))),
         patch=_patch_of(model),
     )

@@ -1,6 +1,6 @@
 """One pass through a model's blocks under the threshold rule: probe, decide, skip or run, store."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +14,7 @@ from dbcache.config import DBCacheConfig
 from dbcache.distributed import Ranks, local
 from dbcache.forecast.history import History
 from dbcache.forecast.taylor import taylor_weights
-from dbcache.hooks import Handling
+from dbcache.hooks import RUN, Handling
 from dbcache.kernels import probe
 from dbcache.policy import Reason, Verdict, decide_by_probe
 from dbcache.spans import InPlaceWatch, Span, Wiring
@@ -78,9 +78,11 @@ class Pass:
     _middle: Span | None = None
     _middle_start: int = 0
     _forecast: tuple[int, list[Tensor]] | None = None  # the block that will hand it out, and the tensors
-    _placeholder: tuple[Any, Any] | None = None  # a template, and what skipped blocks that have it return
+    prepared: dict[int, Any] = field(default_factory=dict)  # for the hooks: most blocks of a known span need no look
+    _offered: range = range(0)  # the blocks that `prepared` was filled for
 
     def call(self, block: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Handling:
+        self._count_prepared()
         position = self.expert.positions[id(block)]
         if position <= self._position:
             raise RuntimeError(
@@ -90,15 +92,8 @@ class Pass:
             )
         self._position = position
         self.blocks_called += 1
-        # Most blocks lie within a span that is known, and need no look at their arguments.
-        if self._middle is not None and self._middle.wiring and position < self._middle.wiring.last_block:
-            self._middle.before_block()
-            self.blocks_run += 1
-            return (yield)
-        within = self._forecast is not None and position < self._forecast[0]
-        if within and self._placeholder is not None and self._placeholder[0] is self.memory.templates.get(position):
-            self.offload.skip(block)
-            return self._placeholder[1]
+        if self._forecast is not None and position == self._forecast[0]:
+            return self._hand_out(position, block)
         inputs = named_tensors(parameters_of(block), args, kwargs)
         if position < self.config.fn:
             return (yield from self._run_probe_block(position, inputs))
@@ -114,6 +109,7 @@ class Pass:
 
     def finish(self) -> None:
         """Close what is still open, since a model need not call every block."""
+        self._count_prepared()
         self._decide()
         self._store_middle()
         if self._forecast is not None:
@@ -127,6 +123,21 @@ class Pass:
     @property
     def _skipping(self) -> bool:
         return self.verdict is not None and self.verdict.skip
+
+    def _prepare(self, positions: range, answer: Any) -> None:
+        self._offered = positions
+        self.prepared.update(dict.fromkeys(self.expert.ids[positions.start : positions.stop], answer))
+
+    def _count_prepared(self) -> None:
+        taken: Sequence[int] = self._offered
+        if self.prepared:  # a model need not call every block
+            taken = [position for position in taken if self.expert.ids[position] not in self.prepared]
+            self.prepared.clear()
+        if taken:
+            self._position = taken[-1]
+            self.blocks_called += len(taken)
+            self.blocks_run += 0 if self._skipping else len(taken)
+        self._offered = range(0)
 
     def _run_probe_block(self, position: int, inputs: dict[str, Tensor]) -> Handling:
         self.blocks_run += 1
@@ -148,9 +159,10 @@ class Pass:
             self.verdict = self.verdict or Verdict(False, Reason.NEW_INPUT)
             return
         wiring = self.memory.probe_wiring = span.close(self.ranks.localize, self.expert.quirk.probe)
-        main = self.expert.quirk.probe
-        largest = max(range(len(span.outputs)), key=lambda i: span.outputs[i].numel())
-        index = wiring.streams.index(main) if main in wiring.streams else largest
+        if self.expert.quirk.probe in wiring.streams:
+            index = wiring.streams.index(self.expert.quirk.probe)
+        else:
+            index = max(range(len(span.outputs)), key=lambda i: span.outputs[i].numel())
         after = span.outputs[index]
         before = self._source(span.first_inputs, wiring.sources[index], after)
         before = after.new_zeros(()).expand_as(after) if before is None else before.to(after.device)
@@ -166,11 +178,13 @@ class Pass:
         """Every rank votes, also one with nothing to compare: it makes all of them compute."""
         stored = self.memory.reference.values
         if stored and stored[0].shape == after.shape and self.memory.spans:
-            sums = torch.nn.functional.pad(probe(after, before, stored[0]), (0, 1))
+            sums = probe(after, before, stored[0])
+            if self.ranks.groups:
+                sums = torch.nn.functional.pad(sums, (0, 1))
         else:
             sums = torch.arange(3, device=after.device).eq(2).float()
-        change, previous, must_compute = self.ranks.add_up(sums)
-        if must_compute:
+        change, previous, *must_compute = self.ranks.add_up(sums)
+        if any(must_compute):
             return Verdict(False, Reason.NEW_INPUT)
         return decide_by_probe(self.config.threshold, change, previous)
 
@@ -192,6 +206,9 @@ class Pass:
             self.memory.templates[position] = before if same else template
         if position == (span.wiring.last_block if span.wiring else self.expert.size - self.config.bn - 1):
             self._store_middle()
+        elif span.wiring and position + 1 < span.wiring.last_block:
+            span.before_block()
+            self._prepare(range(position + 1, span.wiring.last_block), RUN)
         return output
 
     def _store_middle(self) -> None:
@@ -213,24 +230,32 @@ class Pass:
 
         What the loop adds in between, such as a ControlNet's signal, is in the residual already, and is dropped.
         """
-        self.offload.skip(block)
         if self._forecast is None and (stored := self.memory.spans.get(position)):
             self._forecast = stored.wiring.last_block, self._apply(stored, inputs)
         if self._forecast is None or position not in self.memory.templates:
             raise self._other_blocks()
         last_block, tensors = self._forecast
         if position == last_block:
-            self._forecast = self._placeholder = None
-            return fill(self.memory.templates[position], tensors)
+            return self._hand_out(position, block)
+        self.offload.skip(block)
         by_shape = {tensor.shape: tensor for tensor in reversed(inputs.values())}
 
         def placeholder(like: Tensor) -> Tensor:
             found = by_shape.get(like.shape)
             return torch.zeros_like(like, device=tensors[0].device) if found is None else found
 
-        template = self.memory.templates[position]
-        self._placeholder = template, map_tensors(template, placeholder)
-        return self._placeholder[1]
+        templates, end = self.memory.templates, position + 1
+        output = map_tensors(templates[position], placeholder)
+        while end < last_block and templates.get(end) is templates[position] and not self.expert.offloads_groups:
+            end += 1
+        self._prepare(range(position + 1, end), output)
+        return output
+
+    def _hand_out(self, position: int, block: nn.Module) -> Any:
+        assert self._forecast is not None
+        self.offload.skip(block)
+        (_, tensors), self._forecast = self._forecast, None
+        return fill(self.memory.templates[position], tensors)
 
     def _apply(self, stored: Stored, inputs: Mapping[str, Tensor]) -> list[Tensor]:
         return [

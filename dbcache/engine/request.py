@@ -97,8 +97,9 @@ class Request:
         if self.clock.calls > MAX_BRANCHES:
             return (yield from self._compute(call, Reason.TOO_MANY_CALLS))
         output = yield from self._rule.call(call)
-        held = self._rule.nbytes + (self.steering.nbytes if self.steering else 0)
-        self.stats.bytes_held = max(self.stats.bytes_held, held)
+        if self.steering or not self.stats.decisions[-1].skipped:  # a skip stores nothing
+            held = self._rule.nbytes + (self.steering.nbytes if self.steering else 0)
+            self.stats.bytes_held = max(self.stats.bytes_held, held)
         return output
 
     def step(self, args: list[Any], kwargs: dict[str, Any], proceed: Handling) -> Handling:

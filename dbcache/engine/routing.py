@@ -101,12 +101,13 @@ def _call_model(model: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Ha
 
 
 def _name_branch(model: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Handling:
-    @contextmanager
-    def named(context: AbstractContextManager[Any]) -> Iterator[Any]:
-        with setting(_branch_name, args[0] if args else kwargs.get("name")), context as value:
-            yield value
+    return _named(args[0] if args else kwargs.get("name"), (yield))
 
-    return named((yield))
+
+@contextmanager
+def _named(name: str | None, context: AbstractContextManager[Any]) -> Iterator[Any]:
+    with setting(_branch_name, name), context as value:
+        yield value
 
 
 def _set_timesteps(scheduler: Any, args: list[Any], kwargs: dict[str, Any]) -> Handling:

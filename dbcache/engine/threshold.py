@@ -82,11 +82,12 @@ class ThresholdRule:
             keeps_reference=not static,
             valid_tokens=self._valid_tokens,
         )
-        token = current_pass.set(current)
+        tokens = current_pass.set(current), hooks.prepared.set(current.prepared)
         try:
             output = yield
         finally:
-            current_pass.reset(token)
+            current_pass.reset(tokens[0])
+            hooks.prepared.reset(tokens[1])
         tensors_of(output)  # refuses types that the rest of the cache could not handle
         current.finish()
         assert current.verdict is not None
