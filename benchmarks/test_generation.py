@@ -48,7 +48,7 @@ def compare(name, make, rounds, race, report):
 
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)
 def test_the_bundled_model(device, race, report):
-    compare("Bundled model", lambda: (demo.load_pipeline(), {"prompt": demo.PROMPTS[0]}), 3, race, report)
+    compare("Bundled model", lambda: (demo.load_pipeline(), {"prompt": demo.PROMPTS[0]}), 21, race, report)
 
 
 def wide_wan(device="cuda", heads=40, blocks=8):

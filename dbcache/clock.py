@@ -1,6 +1,5 @@
 """Which step and which guidance branch a call belongs to. Calls are never counted to find the step."""
 
-from collections import Counter
 from dataclasses import dataclass, field
 
 
@@ -10,15 +9,11 @@ class Clock:
 
     steps: int
     step: int = 0
-    _calls: Counter[tuple[str, str | None]] = field(default_factory=Counter)
-
-    @property
-    def calls(self) -> int:
-        """The model calls made so far in this step."""
-        return self._calls.total()
+    calls: int = 0  # of the model, so far in this step
+    _calls: dict[tuple[str, str | None], int] = field(default_factory=dict)
 
     def move_to(self, step: int) -> None:
-        self.step = step
+        self.step, self.calls = step, 0
         self._calls.clear()
 
     def has_seen(self, name: str) -> bool:
@@ -26,8 +21,9 @@ class Clock:
 
     def branch(self, expert: str, name: str | None) -> str:
         """Count a call, and name its branch: its ordinal within the step, or the name that the pipeline gave."""
-        ordinal = self._calls[expert, name]
-        self._calls[expert, name] += 1
+        ordinal = self._calls.get((expert, name), 0)
+        self._calls[expert, name] = ordinal + 1
+        self.calls += 1
         if name is None:
             return str(ordinal)
         return f"{name}.{ordinal}" if ordinal else name

@@ -76,6 +76,11 @@ class Ranks:
         return torch.nn.functional.pad(shard, padding)
 
 
+def is_main() -> bool:
+    """Whether this is the one rank of the world that prints and writes."""
+    return not (dist.is_available() and dist.is_initialized() and dist.get_rank())
+
+
 def local(tensor: Any, like: Tensor | None = None) -> Tensor:
     """This rank's part of a DTensor, cut as `like` is. Any other tensor is a rank's part already."""
     if hasattr(tensor, "placements"):

@@ -93,8 +93,6 @@ def _passing_for_base(metaclass: Any) -> Any:
 
 
 def _intercept(base: Any, name: str, handler: Handler) -> Callable[..., Any]:
-    # The compiler is kept out of the handler alone. It still compiles the real method, if it was asked to.
-    resume = _keep_untraced(_resume)
     defined = any(name in vars(cls) for cls in base.__mro__)
 
     def method(self: Any, /, *positional: Any, **kwargs: Any) -> Any:
@@ -103,7 +101,7 @@ def _intercept(base: Any, name: str, handler: Handler) -> Callable[..., Any]:
             return getattr(base, name)(self, *positional, **kwargs) if answer is RUN else answer
         args = list(positional)
         handling = handler(self, args, kwargs)
-        done, output = resume(handling.send, None)
+        done, output = _resume(handling.send, None)
         if done:
             return output
         try:
@@ -112,9 +110,9 @@ def _intercept(base: Any, name: str, handler: Handler) -> Callable[..., Any]:
             else:  # a wrapper, such as a compiled module, forwards the method
                 output = base.__getattr__(self, name)(*args, **kwargs)
         except BaseException as error:
-            resume(handling.throw, error)
+            _resume(handling.throw, error)
             raise
-        return resume(handling.send, output)[1]
+        return _resume(handling.send, output)[1]
 
     untraced: Callable[..., Any] = _keep_untraced(method, recursive=False, **_UNTRACED)
     # Or the compiler looks at it again in each call, which the stance "fail_on_recompile" takes for a recompilation.
@@ -122,6 +120,18 @@ def _intercept(base: Any, name: str, handler: Handler) -> Callable[..., Any]:
     return functools.wraps(getattr(base, name), updated=())(untraced) if defined else untraced
 
 
+def _without_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The compiler is kept out of the handlers alone. It still compiles the real method, if it was asked to."""
+    frames: Any = torch._dynamo.eval_frame
+    if not hasattr(frames, "FrameExecStrategy"):
+        return _keep_untraced(function)  # type: ignore[no-any-return]
+    # Marking the code has the same effect as that wrapper, and costs nothing in a call.
+    skip = frames.FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames.FrameExecStrategy(skip, skip))
+    return function
+
+
+@_without_compiler
 def _resume(advance: Callable[[Any], Any], value: Any) -> tuple[bool, Any]:
     try:
         return False, advance(value)

@@ -2,11 +2,11 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_serializer, model_validator
 
 from dbcache.textfile import read_text
 
@@ -35,10 +35,18 @@ class Identity(_Record):
         return math.dist(self.biases, other.biases) <= 0.25 * math.hypot(*self.biases)
 
 
+class MeasuredResponse(_Record):
+    """How each step's prediction answered an error in the sample."""
+
+    follows: tuple[float, ...]
+    scatters: tuple[float, ...]
+    growth: float = Field(ge=0, le=100)
+
+
 class Profile(_Record):
     """Made by `dbcache.calibrate`, and used as `DBCacheConfig(speedup=4, profile=...)`."""
 
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 1
     experts: tuple[tuple[str, Identity], ...]
     scheduler: str
     levels: tuple[float, ...]  # each step's share of noise
@@ -46,13 +54,14 @@ class Profile(_Record):
     gram: tuple[tuple[float, ...], ...]  # of the starting sample and each step's clean prediction
     blend: float = Field(default=0.5, ge=0)  # how much of the assumed motion is mixed in
     search: bool = True  # whether the steps are searched for, or evenly spread
+    response: MeasuredResponse | None = None  # from version 2 on
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
         text = read_text(path, MAX_BYTES)
         try:
             data = json.loads(text)
-            if isinstance(data, dict) and isinstance(version := data.get("version"), int) and version > 1:
+            if isinstance(data, dict) and isinstance(version := data.get("version"), int) and version > 2:
                 raise ValueError(f"{path} is a profile of version {version}, from a newer dbcache: upgrade dbcache")
             return cls.model_validate(data)
         except ValidationError as error:
@@ -88,6 +97,10 @@ class Profile(_Record):
 
     __str__ = __repr__
 
+    @model_serializer(mode="wrap")
+    def _keys_of_its_version(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
+        return {key: value for key, value in dump(self).items() if key != "response" or self.version > 1}
+
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:
         steps = len(self.levels)
@@ -95,4 +108,8 @@ class Profile(_Record):
             raise ValueError("its experts, levels and switch don't fit together")
         if {len(self.gram), *map(len, self.gram)} != {steps + 1}:
             raise ValueError(f"gram must have {steps + 1} rows and columns")
+        if (self.response is None) != (self.version == 1):
+            raise ValueError("version 2 has a response, and version 1 has none")
+        if self.response and {len(self.response.follows), len(self.response.scatters)} != {steps}:
+            raise ValueError(f"the response must have {steps} values in follows and in scatters")
         return self

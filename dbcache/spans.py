@@ -21,13 +21,14 @@ class InPlaceWatch:
     def __init__(self) -> None:
         self._findings: list[Tensor] = []
         self._overwritten: Tensor | None = None
+        self._safe: bool | None = None
         self._arrival: torch.cuda.Event | None = None
 
     def keep(self, tensor: Tensor) -> Tensor:
-        if self._overwritten is not None and (self._arrival is None or self._arrival.query()):  # type: ignore[no-untyped-call]
-            self._arrival = None
-            if not self._overwritten.numpy():
-                return tensor
+        if self._safe is None and self._overwritten is not None and (self._arrival is None or self._arrival.query()):  # type: ignore[no-untyped-call]
+            self._safe = not self._overwritten.numpy()
+        if self._safe:
+            return tensor
         return combine([tensor], [1.0]) if tensor.is_floating_point() else tensor.clone()
 
     def inspect(self, given: Tensor, kept: Tensor, outputs: Sequence[Tensor]) -> None:

@@ -1,9 +1,17 @@
-"""Running a pipeline call again, with the same noise."""
+"""Checking a pipeline call, and running it again with the same noise."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+
+
+def check_call(pipe: Any, call: Mapping[str, Any], name: str = "this call") -> None:
+    try:
+        inspect.signature(pipe.__call__).bind(**call)
+    except TypeError as error:
+        raise ValueError(f"{type(pipe).__name__} cannot take {name}: {error}") from None
 
 
 def replay(pipe: Callable[..., Any], call: Mapping[str, Any], seed: int = 0) -> Any:

@@ -10,11 +10,14 @@ from dbcache.adapters import private
 class OffloadGroups:
     """Keeps the groups right through one call of a model. A group comes on only if one of its blocks runs."""
 
-    def __init__(self) -> None:
+    def __init__(self, in_use: bool) -> None:
+        self._in_use = in_use
         self._missed: list[Any] = []  # the groups that a skipped block would have brought on
         self._skipping = False
 
     def skip(self, block: nn.Module) -> None:
+        if not self._in_use:
+            return
         after_a_skip, self._skipping = self._skipping, True
         group, first, last = private.offload_group(block)
         # With a stream, each group is brought on by the one before it, if that one runs.

@@ -17,7 +17,8 @@ from dbcache.bench.metrics import score
 from dbcache.bench.perceptual import Perceptual
 from dbcache.bench.pipelines import Call, generate
 from dbcache.bench.results import DBCACHE, Clock, Results, Row, Sample, Timing, Work
-from dbcache.bench.ulysses import from_main, is_main
+from dbcache.bench.ulysses import from_main
+from dbcache.distributed import is_main
 
 Redo = Literal["timings", "dbcache", "peers"]
 Job = tuple[Setting, int]  # and the index of a call

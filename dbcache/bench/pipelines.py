@@ -1,6 +1,5 @@
 """Load a pipeline, build its calls, and run one."""
 
-import inspect
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -84,13 +83,6 @@ def make_calls(prompts: Sequence[str], seeds: Sequence[int], **arguments: Any) -
         for seed in seeds
         for prompt in prompts
     ]
-
-
-def check_call(pipe: Any, call: Call) -> None:
-    try:
-        inspect.signature(pipe.__call__).bind(**call)
-    except TypeError as error:
-        raise ValueError(f"{type(pipe).__name__} cannot take this call: {error}") from None
 
 
 def generate(pipe: Any, call: Call) -> Array:

@@ -9,6 +9,7 @@ from typing import Any, Literal, get_args
 from filelock import FileLock, Timeout
 from rich.console import Console
 
+from dbcache.adapters.calls import check_call
 from dbcache.adapters.models import find_blocks, find_experts
 from dbcache.adapters.private import other_cache
 from dbcache.bench import report, terminal
@@ -16,10 +17,11 @@ from dbcache.bench.jobs import NOT_RUN, Bench, Redo
 from dbcache.bench.methods import BASELINE, LADDER, Configs, Setting, ours
 from dbcache.bench.peers import sweep
 from dbcache.bench.perceptual import Perceptual
-from dbcache.bench.pipelines import Call, check_call
+from dbcache.bench.pipelines import Call
 from dbcache.bench.results import Results
 from dbcache.bench.store import open_results
-from dbcache.bench.ulysses import from_main, is_main
+from dbcache.bench.ulysses import from_main
+from dbcache.distributed import is_main
 from dbcache.engine import routing
 from dbcache.env import switched_off
 

@@ -10,8 +10,8 @@ from rich.progress import track
 from dbcache.api import disable_cache, enable_cache
 from dbcache.bench.metrics import Array, Score, score
 from dbcache.bench.pipelines import Call, generate
-from dbcache.bench.ulysses import is_main
 from dbcache.config import DBCacheConfig
+from dbcache.distributed import is_main
 from dbcache.engine.budget import FEWEST_STEPS
 from dbcache.profile import Profile
 

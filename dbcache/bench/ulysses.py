@@ -8,6 +8,8 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
+from dbcache.distributed import is_main
+
 T = TypeVar("T")
 
 
@@ -64,11 +66,6 @@ def started() -> int:
 
 def world_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
-
-
-def is_main() -> bool:
-    """Whether this is the one rank that prints and writes."""
-    return world_size() == 1 or dist.get_rank() == 0
 
 
 def from_main(value: T) -> T:

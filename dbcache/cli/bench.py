@@ -51,7 +51,8 @@ def bench(
     out = options.make_folder(out)
 
     from dbcache.bench import methods, pipelines, run
-    from dbcache.bench.ulysses import is_main, leave
+    from dbcache.bench.ulysses import leave
+    from dbcache.distributed import is_main
 
     pipe = pipelines.load_pipeline(
         model,

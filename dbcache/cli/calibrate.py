@@ -44,7 +44,8 @@ def calibrate(
     import dbcache
     from dbcache.bench import pipelines
     from dbcache.bench.tradeoff import Tradeoff
-    from dbcache.bench.ulysses import is_main, leave
+    from dbcache.bench.ulysses import leave
+    from dbcache.distributed import is_main
 
     pipe = pipelines.load_pipeline(
         model, pipeline=pipeline, dtype=dtype, device=device, offload=offload, compile=compile, ulysses=ulysses

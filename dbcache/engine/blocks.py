@@ -70,10 +70,10 @@ class Pass:
     verdict: Verdict | None  # None until the probe has decided
     keeps_reference: bool  # a static mask never looks at it
     valid_tokens: Callable[[], int] | None
+    offload: OffloadGroups
     blocks_run: int = 0
     blocks_called: int = 0
     _position: int = -1  # of the latest block
-    offload: OffloadGroups = field(default_factory=OffloadGroups)
     _probe: Span | None = None
     _middle: Span | None = None
     _middle_start: int = 0
@@ -130,6 +130,8 @@ class Pass:
 
     def _count_prepared(self) -> None:
         taken: Sequence[int] = self._offered
+        if not taken:
+            return
         if self.prepared:  # a model need not call every block
             taken = [position for position in taken if self.expert.ids[position] not in self.prepared]
             self.prepared.clear()

@@ -26,7 +26,8 @@ class BudgetRule:
         steps = request.clock.steps
         self._fewest = min(steps, FEWEST_STEPS)
         affordable = math.floor(steps / self._speedup + 1e-9)
-        self._plan = steering.plan(max(affordable - self._reserve(), self._fewest), (), 0)
+        self._lessons = steering.lessons
+        self._plan = steering.pilot.plan(max(affordable - self._reserve(), self._fewest), (), 0)
         if affordable < self._fewest:
             request.note(
                 f"{steps} steps cannot bear speedup={self._speedup:g}: at least {self._fewest} are computed, which "
@@ -94,7 +95,7 @@ class BudgetRule:
         return len(self._unseen) - (not self._computed)
 
     def _replan(self, step: int) -> None:
-        """Plan the rest anew if steps cost other than was thought: guidance ended, or a call had to compute."""
+        """Plan the rest anew if more is known of the model, or if steps cost other than was thought."""
         stats, left = self._request.stats, self._request.clock.steps - step
         cost, self._total_before_step = stats.blocks_total - self._total_before_step, stats.blocks_total
         if cost == 0:
@@ -102,5 +103,7 @@ class BudgetRule:
         unspent = (stats.blocks_total + left * cost) / self._speedup - stats.blocks_run
         affordable = math.floor(unspent / cost + 1e-9) - self._reserve()
         more = min(max(affordable, self._fewest - len(self._computed), 0), left)
-        if more != sum(planned >= step for planned in self._plan):
-            self._plan = self._steering.plan(len(self._computed) + more, tuple(self._computed), step)
+        if more != sum(planned >= step for planned in self._plan) or self._lessons < self._steering.lessons:
+            self._lessons = self._steering.lessons
+            plan = self._steering.pilot.plan(len(self._computed) + more, tuple(self._computed), step)
+            self._plan = next(iter(self._request.ranks.gather(plan).values()))  # processors may round differently

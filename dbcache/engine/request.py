@@ -78,7 +78,7 @@ class Request:
     def call(self, model: nn.Module, name: str | None, args: Sequence[Any], kwargs: dict[str, Any]) -> Handling:
         expert = self.experts[id(model)]
         opens_step = self.clock.calls == 0
-        form = form_of((args, kwargs)), torch.is_inference_mode_enabled()
+        form = form_of(args), form_of(kwargs), torch.is_inference_mode_enabled()
         call = Call(expert, self.clock.branch(expert.name, name), form, opens_step)
         if self._rule is None:
             return (yield from self._compute(call, Reason.DISABLED))
@@ -90,6 +90,8 @@ class Request:
                 if self.steering is not None:
                     self.steering.expert_changes(self.clock.step)
             self._leading = expert
+            if self.steering is not None:
+                self.steering.open_step(self.clock.step, self.ranks)
         if torch.is_grad_enabled():
             return (yield from self._compute(call, Reason.GRADIENTS))
         if expert.writes_cache(args, kwargs):

@@ -51,7 +51,7 @@ def scope(session: Session, models: Iterable[nn.Module]) -> Iterator[None]:
         watched: list[Any] = []
 
         def watch(scheduler: Any) -> None:
-            if scheduler is not None and not any(scheduler is other for other in watched):
+            if scheduler is not None and id(scheduler) not in map(id, watched):
                 watched.append(scheduler)
                 stack.callback(hook_scheduler(scheduler))
 
@@ -65,7 +65,7 @@ def scope(session: Session, models: Iterable[nn.Module]) -> Iterator[None]:
 
 
 def scope_of(model: nn.Module) -> Scope | None:
-    return next((scope for scope in _scopes.get() if any(model is own for own in scope.models)), None)
+    return next((scope for scope in _scopes.get() if id(model) in map(id, scope.models)), None)
 
 
 def hook_pipeline(pipe: Any) -> Callable[[], None]:
@@ -106,8 +106,12 @@ def _name_branch(model: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> H
 
 @contextmanager
 def _named(name: str | None, context: AbstractContextManager[Any]) -> Iterator[Any]:
-    with setting(_branch_name, name), context as value:
-        yield value
+    token = _branch_name.set(name)
+    try:
+        with context as value:
+            yield value
+    finally:
+        _branch_name.reset(token)
 
 
 def _set_timesteps(scheduler: Any, args: list[Any], kwargs: dict[str, Any]) -> Handling:
@@ -131,7 +135,8 @@ def _step_through(sessions: list[Session], *call: Any) -> Handling:
 
 def _sessions_on(scheduler: Any) -> list[Session]:
     """More than one only where two experts were enabled apart, with one scheduler."""
-    scoped = [scope.session for scope in _scopes.get() if scope.session.scheduler() is scheduler]
+    if scoped := [scope.session for scope in _scopes.get() if scope.session.scheduler() is scheduler]:
+        return scoped[:1]
     models = [model for reference in loops.keyrefs() if (model := reference()) is not None]
     standing = (session for model in models if not scope_of(model) for session in loops.get(model, ()))
-    return scoped[:1] or list(dict.fromkeys(session for session in standing if session.scheduler() is scheduler))
+    return list(dict.fromkeys(session for session in standing if session.scheduler() is scheduler))

@@ -3,19 +3,20 @@
 This works on what the scheduler is given, after guidance, so the number of branches and their scales don't matter.
 """
 
-import functools
 import logging
+import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from dbcache.adapters import samplers
 from dbcache.adapters.schedulers import Schedule
+from dbcache.distributed import Ranks, local
 from dbcache.forecast.course import DEPTH, extrapolation
-from dbcache.forecast.pilot import Pilot, pilot_for
+from dbcache.forecast.motion import UNKNOWN_ROUGHNESS, roughness_of
+from dbcache.forecast.pilot import Pilot, assumed_pilot, profiled_pilot
 from dbcache.forecast.sampler import typical_sampler
 from dbcache.hooks import Handling
 from dbcache.kernels import combine
@@ -37,28 +38,32 @@ class Steering:
         self.switch = switch if (switch := schedule.switch()) not in (0, schedule.steps) else None
         self.computed: list[int] = []
         self.known: list[Tensor] = []  # in fp32: the sample at the latest computed step, then the latest predictions
-        self._applied = np.zeros(0)  # the weights of `known` that the present sample has
         self._on_path = True
+        self._roughness: float | None = None
+        self.pilot = self._find_pilot()
+        self.lessons = 0  # how often the pilot has changed
         if measured is None:
             note(_UNKNOWN, logging.INFO)
         elif profile is not None and profile.is_far_from(measured.level.tolist()):
             note(_DISTANT, logging.WARNING)
 
-    @functools.cached_property
-    def pilot(self) -> Pilot:
-        return pilot_for(self.sampler, self.switch, self._profile)
-
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.known)
 
-    def plan(self, count: int, computed: tuple[int, ...], start: int) -> tuple[int, ...]:
-        return self.pilot.plan(count, computed, start)
+    def open_step(self, step: int, ranks: Ranks) -> None:
+        """Without a profile, the first two predictions tell how rough this request is. That waits for the device."""
+        if step < 2 or self._profile is not None or self._roughness is not None:
+            return
+        squares, count = map(sum, zip(*ranks.gather(self._first_move()).values(), strict=True))
+        level = self.sampler.level
+        self._roughness = roughness_of(math.sqrt(squares / count) if count else math.nan, level[0] - level[1])
+        self.pilot, self.lessons = self._find_pilot(), self.lessons + 1
 
     def expert_changes(self, step: int) -> None:
         if self.switch is None:
             self.switch = step
-            self.pilot = pilot_for(self.sampler, step, self._profile)
+            self.pilot, self.lessons = self._find_pilot(), self.lessons + 1
 
     def step(
         self, step: int, computed: bool | None, args: list[Any], kwargs: dict[str, Any], proceed: Handling
@@ -97,25 +102,35 @@ class Steering:
         to_clean = [float(self.sampler.from_sample[step]), float(self.sampler.from_output[step])]
         self.known = [combine([sample], [1.0], anchor), *predictions, combine([sample, output], to_clean, oldest)]
         self.computed.append(step)
-        self._applied = np.eye(len(self.known))[0]
 
     def _next_sample(self, step: int, sample: Tensor, schedulers_own: Tensor) -> Tensor:
         """A change to the sample, not a new one, so that what the pipeline did to it in between is kept."""
-        weights = self.pilot.course.weights(tuple(self.computed), step + 1)
-        change, self._applied = weights - self._applied, weights
         if self._on_path:
             return schedulers_own  # exact, while nothing has been skipped
-        return combine([sample, *self.known], [1.0, *change.tolist()], torch.empty_like(schedulers_own))
+        change = self.pilot.course.change(tuple(self.computed), step)
+        return combine([sample, *self.known], [1.0, *change], torch.empty_like(schedulers_own))
 
     def close(self) -> None:
         self.known = []
+
+    def _find_pilot(self) -> Pilot:
+        if self._profile is not None:
+            return profiled_pilot(self.sampler, self.switch, self._profile)
+        return assumed_pilot(self.sampler, self.switch, self._roughness or UNKNOWN_ROUGHNESS)
+
+    def _first_move(self) -> tuple[float, int]:
+        """This rank's sum of squares, and their number."""
+        if not self.active or self.computed != [0, 1] or self.known[0].is_meta:
+            return 0.0, 0
+        move = local(self.known[2] - self.known[1])
+        return float(move.square().sum()), move.numel()
 
     def _forecast_output(self, step: int, sample: Tensor, reused: Tensor, stochastic: bool) -> Tensor:
         """The output that predicts the clean picture that we expect, from this step's sample."""
         predictions = self.known[-1:] if stochastic else self.known[1:]  # fresh noise makes each change unlike the last
         weights = [1.0] if stochastic else extrapolation(self.pilot.course, self.computed[-len(predictions) :], step)
         # A reused output lets all fresh noise into the picture, and a reused prediction none. The model lets some in.
-        kept = 0.5 if stochastic else 0.0
+        kept = 0.65 if stochastic else 0.0
         scale = (1 - kept) / float(self.sampler.from_output[step])
         shares = [kept, -scale * float(self.sampler.from_sample[step]), *(scale * weight for weight in weights)]
         return combine([reused, sample, *predictions], shares)

@@ -10,6 +10,7 @@ from torch import nn
 
 from dbcache import hooks
 from dbcache.adapters import private
+from dbcache.adapters.offload import OffloadGroups
 from dbcache.config import DBCacheConfig
 from dbcache.engine.blocks import Memory, Pass, call_block, current_pass
 from dbcache.engine.request import Call, Request
@@ -81,6 +82,7 @@ class ThresholdRule:
             verdict=verdict,
             keeps_reference=not static,
             valid_tokens=self._valid_tokens,
+            offload=OffloadGroups(call.expert.offloads_groups),
         )
         tokens = current_pass.set(current), hooks.prepared.set(current.prepared)
         try:

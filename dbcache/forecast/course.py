@@ -13,10 +13,12 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from dbcache.forecast.motion import points_of, response
+from dbcache.forecast.motion import points_of
+from dbcache.forecast.response import Response
 from dbcache.forecast.sampler import Array, Sampler
 
-DEPTH = 4  # predictions kept; more gain nothing
+DEPTH = 4  # predictions kept; more gain only on the smoothest models
+_CAUTION = 2.0  # against uneven plans: over a long gap, errors grow too large for a linear response to tell
 # Bounds on the search, which only schedules of hundreds of steps reach.
 _MOST_ROUNDS = 30
 _MOST_TRIALS = 10_000  # computed steps tried in one round
@@ -27,19 +29,26 @@ Steps = NDArray[np.int_]
 class Course:
     """The uncached run of a typical request, as points."""
 
-    def __init__(self, sampler: Sampler, gram: Array) -> None:
+    def __init__(self, sampler: Sampler, gram: Array, response: Response) -> None:
         assert sampler.path is not None
         points = points_of(gram)
         self.steps = len(points) - 1
+        self.ends_on_a_repeat = len(set(sampler.level[-2:])) == 1
         self.predictions = points[1:]
         self.samples = sampler.path @ points
-        self.follows, self.scatters, self.keeps = response(sampler)
+        shares = response.follows, response.scatters, response.keeps(sampler.level)
+        self.follows, self.scatters, self.keeps = np.array(shares) / (sampler.signal + sampler.noise)
         self._latest: tuple[tuple[int, ...], Trial] = (), Trial(self, self.steps)
-        self.weights = functools.lru_cache(maxsize=1024)(self._weights)
+        self._weights = functools.lru_cache(maxsize=1024)(self._weights_for)
         self.improve = functools.lru_cache(maxsize=64)(self._improve)
 
-    def _weights(self, computed: tuple[int, ...], step: int) -> Array:
-        """Of the sample at the last computed step and the latest predictions, for the sample before `step`."""
+    def change(self, computed: tuple[int, ...], step: int) -> list[float]:
+        """What `step` adds to the sample, in weights of the last computed step's sample and the latest predictions."""
+        after = self._weights(computed, step + 1)
+        before = self._weights(computed, step) if step > computed[-1] else [1.0, *[0.0] * (len(after) - 1)]
+        return [new - old for new, old in zip(after, before, strict=True)]
+
+    def _weights_for(self, computed: tuple[int, ...], step: int) -> list[float]:
         done, trial = self._latest  # requests ask step by step, so the last trial can usually be carried on
         if computed[: len(done)] != done:
             done, trial = (), Trial(self, self.steps)
@@ -47,7 +56,7 @@ class Course:
         for each in computed[len(done) :]:
             trial.compute(np.array([each]))
         self._latest = computed, trial
-        return np.asarray(trial.weights(np.array([step]))[0])
+        return list(trial.weights(np.array([step]))[0].tolist())
 
     def errors(self, plans: Steps) -> Array:
         """The mean squared error to expect of the result, for each row of computed steps."""
@@ -62,8 +71,9 @@ class Course:
         for _ in range(_MOST_ROUNDS):
             moves = sorted(_moves(best, set(fixed), start, self.steps))
             plans = np.array([best, *moves[:: 1 + len(moves) * len(best) // _MOST_TRIALS]])
-            errors = self.errors(plans)
-            if not errors.min() < 0.999 * errors[0]:
+            gaps = np.diff(plans, axis=1, append=self.steps) * len(best) / self.steps
+            errors = np.log(self.errors(plans) + 1e-30) + _CAUTION * np.square(gaps).mean(1)
+            if not errors.min() < errors[0] - 0.001:
                 break
             best = tuple(plans[errors.argmin()].tolist())
         return best

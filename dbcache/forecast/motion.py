@@ -1,45 +1,68 @@
-"""How a model's clean predictions move from step to step: assumed for any model, or measured for one.
+"""How a model's clean predictions move from step to step: assumed from its first move, or measured.
 
 The starting sample and the predictions are points in a small space, with the inner products (the Gram matrix) that
 the real tensors have on average. Any weighted sum of tensors can be tried out on the points instead.
 """
 
+import math
+
 import numpy as np
 
 from dbcache.forecast.sampler import Array, Sampler
 
+UNKNOWN_ROUGHNESS = 32.0  # that of strong guidance, and our guess for a large model
+_ROUGHNESS_RANGE = 0.5, 128.0
+_LEAST_OVERSHOOT = 0.02
 
-def assumed_gram(sampler: Sampler, switch: int | None) -> Array:
-    """For the starting sample, then each step's prediction. See "Without a profile" in docs/speedup.md."""
-    level, steps = sampler.level, len(sampler.level)
-    clock = np.log((1 - level + 0.07) / (level + 0.6))  # log-SNR, softened at both ends
-    pace = np.exp(-0.5 * (clock + 2))  # the layout is settled early, in big moves; details come late
-    moves = 0.4 * np.diff(clock) * (pace[1:] + pace[:-1]) / 2
-    apart = np.abs(clock[:, None] - clock)
-    summed = np.tri(steps, steps - 1, -1) * moves
-    turning = summed @ np.exp(-apart[1:, 1:] / 0.6) @ summed.T  # a direction is kept for a while, which damps slopes
-    # No model is quite smooth. One whose schedule starts short of pure noise, yet is given that, starts with a jolt.
-    jolt = min(4 * (1 - level[0]), 0.3) * np.exp(-np.arange(steps) / 2)
-    gram = np.diag([sampler.noise[0] ** 2, *(0.01 * pace + jolt) ** 2])
-    gram[1:, 1:] += 0.3 + turning
+
+def roughness_of(first_move: float, level_change: float) -> float:
+    """How fast the prediction sets off: the RMS of its first move, over the change in the noise level.
+
+    It is rounded to a power of two, so that requests share their plans.
+    """
+    if not (math.isfinite(first_move) and level_change > 1e-6):
+        return UNKNOWN_ROUGHNESS
+    return math.exp2(round(math.log2(np.clip(first_move / level_change, *_ROUGHNESS_RANGE))))
+
+
+def assumed_gram(sampler: Sampler, switch: int | None, roughness: float, overshoot: float = 0) -> Array:
+    """For the starting sample, then each step's prediction. See "Without a profile" in docs/speedup.md.
+
+    `overshoot` is how much larger the first prediction's mean square is than the last's, as a share of that.
+    """
+    level, steps, rough = sampler.level, len(sampler.level), roughness / 5
+    # A prediction that sets off fast settles its layout soon: in this clock, each part takes about as long.
+    soon = 0.14 * rough**-0.6
+    clock = np.log((1 - level + soon) / (level + 2.5))
+    middle = (clock[1:] + clock[:-1]) / 2
+    layout = 2.7 * rough**0.55 * np.exp(-1.5 * (middle - np.log(soon / 3.5)))
+    details = 0.07 * rough ** (0.3 - 0.23 * middle)
+    to_go = np.tri(steps - 1, steps).T * np.diff(clock) * np.hypot(layout, details)  # each one's moves until the end
+    # A direction is kept for a while, which damps slopes. Then it reverses, as what guidance overdid is taken back.
+    apart = np.abs(middle[:, None] - middle) / (0.4 * rough**-0.12)
+    reverses = np.clip(0.57 + 0.1 * np.log(rough), 0, 1)
+    alike = 0.2 * np.exp(-apart / 2) + 0.8 * (1 + apart - reverses * apart**2) * np.exp(-apart)
+    gram = np.diag([sampler.noise[0] ** 2, *np.zeros(steps)])
+    moves = to_go @ alike @ to_go.T
+    gram[1:, 1:] += moves + max(moves[0, 0] / max(overshoot, _LEAST_OVERSHOOT), 1)  # the finished picture is in all
     if switch is not None and 0 < switch < steps:  # each expert has a view of its own
         second = np.arange(steps) >= switch
-        gram[1:, 1:] += (0.1 * pace[switch]) ** 2 * (second[:, None] == second) * np.exp(-apart / 3)
-    return gram
+        view = (second[:, None] == second) * np.exp(-np.abs(clock[:, None] - clock) / 3)
+        gram[1:, 1:] += (0.05 * rough**0.7) ** 2 * view
+    mix, path = np.eye(steps + 1), sampler.or_euler().path
+    assert path is not None
+    for step, share in enumerate(unfiltered(level)):
+        mix[step + 1] += share * (path[step] @ mix / max(sampler.signal[step], 1e-3) - mix[step + 1])
+    # No model's output is quite smooth. One that is given pure noise where it expects some signal starts with a jolt.
+    jitter = 3e-4 + 1.2e-3 * rough**0.7 * np.abs(sampler.from_output)
+    jolt = min(4 * (1 - level[0]), 0.3) * np.exp(-np.arange(steps) / 2)
+    return np.asarray(mix @ gram @ mix.T + np.diag([0, *(jitter + jolt) ** 2]))
 
 
-def response(sampler: Sampler) -> tuple[Array, Array, Array]:
-    """How a prediction answers an error in the sample, at each step.
-
-    It follows a share of the error, scatters some into new directions, and keeps what was scattered before. An
-    error counts against the signal that there is so far, which is why early ones grow.
-    """
-    level, scale = sampler.level, 1 / (sampler.signal + sampler.noise)
-    signal = 1 - level
-    follows = 0.7 * signal / (signal**2 + (level / 4) ** 2)
-    scatters = 1.2 * level**0.6 / (signal + 0.03)
-    keeps = 0.85 / (signal + 0.03 * level)
-    return scale * follows, scale * scatters, scale * keeps
+def unfiltered(level: Array) -> Array:
+    """The share of the sample that passes for clean as it is: a faint noise cannot be told from fine texture."""
+    texture = (0.01 * (1 - level)) ** 2
+    return np.asarray(texture / (texture + level**2))
 
 
 def resample_gram(gram: Array, levels: Array, switch: int | None, sampler: Sampler, new_switch: int | None) -> Array:
@@ -59,14 +82,15 @@ def resample_gram(gram: Array, levels: Array, switch: int | None, sampler: Sampl
     return mix @ gram @ mix.T
 
 
+def bending_of(gram: Array) -> float:
+    """The typical square of the predictions' second difference."""
+    bend = np.diff(np.eye(len(gram))[1:], 2, axis=0)
+    return float(np.exp(np.log((bend @ gram * bend).sum(1).clip(1e-12)).mean())) if len(bend) else 1.0
+
+
 def blend_grams(measured: Array, assumed: Array, share: float) -> Array:
     """Add a share of the assumed motion, scaled to bend as much as the measured: a few prompts don't show it all."""
-    bending = np.diff(np.eye(len(measured))[1:], 2, axis=0)
-    bends = [
-        np.einsum("ij,jk,ik->i", bending, gram, bending, optimize=True).clip(1e-12) for gram in (measured, assumed)
-    ]
-    scale = np.exp(np.log(bends[0] / bends[1]).mean()) if len(bending) else 1
-    return np.asarray(measured + share * scale * assumed)
+    return measured + share * bending_of(measured) / bending_of(assumed) * assumed
 
 
 def points_of(gram: Array) -> Array:

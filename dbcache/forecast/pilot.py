@@ -1,22 +1,26 @@
 """What is known in advance of a request: which steps are worth computing, and the course to steer by."""
 
 import functools
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from dbcache.forecast.course import Course
-from dbcache.forecast.motion import assumed_gram, blend_grams, resample_gram
+from dbcache.forecast.motion import assumed_gram, blend_grams, resample_gram, roughness_of
+from dbcache.forecast.response import Response, assumed_response
 from dbcache.forecast.sampler import Sampler
 from dbcache.forecast.spread import spread
 from dbcache.profile import Profile
 
 _ROOM_FOR_HANDOVER = 8  # with fewer computed steps, none is spared for the first expert's last
+_STEERING_BLEND = 10  # times the profile's
 
 
 @dataclass(frozen=True, eq=False)
 class Pilot:
-    course: Course
+    course: Course  # to steer by
+    chart: Course  # to plan on
     switch: int | None
     profile: Profile | None
 
@@ -26,20 +30,37 @@ class Pilot:
         wanted = [  # the most needed first
             0,
             self.switch,
-            None if self.profile else 1,  # large models settle the layout at once, and this may be one
+            None if self.profile else 1,  # it shows the roughness, and large models settle the layout at once
             steps - 1,  # it mends much of what the others left
+            steps - 2 if self.course.ends_on_a_repeat else None,  # Heun's last correction is a large one
             self.switch - 1 if self.switch and count >= _ROOM_FOR_HANDOVER else None,  # payback stops at the switch
         ]
         required = dict.fromkeys(step for step in wanted if step is not None and step >= start)
         fixed = tuple(sorted([*computed, *required][:count]))
         even = spread(steps, count, fixed, start)
-        return self.course.improve(even, fixed, start) if self.profile and self.profile.search else even
+        return even if self.profile and not self.profile.search else self.chart.improve(even, fixed, start)
 
 
 @functools.lru_cache(maxsize=64)
-def pilot_for(sampler: Sampler, switch: int | None, profile: Profile | None) -> Pilot:
-    gram = assumed_gram(sampler, switch)
-    if profile is not None:
-        measured = resample_gram(np.array(profile.gram), np.array(profile.levels), profile.switch, sampler, switch)
-        gram = blend_grams(measured, gram, profile.blend)
-    return Pilot(Course(sampler.or_euler(), gram), switch, profile)
+def assumed_pilot(sampler: Sampler, switch: int | None, roughness: float) -> Pilot:
+    gram, response = assumed_gram(sampler, switch, roughness), assumed_response(sampler.level, roughness)
+    course = Course(sampler.or_euler(), gram, response)
+    return Pilot(course, course, switch, None)
+
+
+@functools.lru_cache(maxsize=64)
+def profiled_pilot(sampler: Sampler, switch: int | None, profile: Profile) -> Pilot:
+    levels, gram = np.array(profile.levels), np.array(profile.gram)
+    first_move = math.sqrt(max(gram[1, 1] + gram[2, 2] - 2 * gram[1, 2], 0))
+    roughness = roughness_of(first_move, levels[0] - levels[1])
+    measured = resample_gram(gram, levels, profile.switch, sampler, switch)
+    assumed = assumed_gram(sampler, switch, roughness, overshoot=measured[1, 1] / max(measured[-1, -1], 1e-12) - 1)
+    response = halfway = assumed_response(sampler.level, roughness)
+    if (fitted := profile.response) is not None:
+        follows, scatters = (np.interp(-sampler.level, -levels, each) for each in (fitted.follows, fitted.scatters))
+        halfway = Response((follows + response.follows) / 2, (scatters + response.scatters) / 2, response.growth)
+        response = Response(follows, scatters, fitted.growth)
+    # A few prompts tell well where the steps belong. The weights would fit their accidents, so they lean on less.
+    course = Course(sampler.or_euler(), blend_grams(measured, assumed, _STEERING_BLEND * profile.blend), halfway)
+    chart = Course(sampler.or_euler(), blend_grams(measured, assumed, profile.blend), response)
+    return Pilot(course, chart, switch, profile)

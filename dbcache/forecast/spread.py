@@ -1,4 +1,4 @@
-"""Where to compute when nothing is known of the model."""
+"""The nearly even plan that a search starts from."""
 
 from itertools import pairwise
 

@@ -6,9 +6,11 @@ import torch.distributed as dist
 
 import dbcache
 from dbcache import DBCacheConfig
+from tests.core.test_loops import Euler
 from tests.pipelines import builders
 from tests.ranks.runs import assert_as_alone, check, collectives, even, fsdp, run, uneven, wan
 from tests.ranks.world import on_ranks
+from tests.support import Toy, timeline
 
 SPEEDUP = DBCacheConfig(speedup=2)
 
@@ -31,10 +33,41 @@ def _counted():
         return run(builders.flux, SPEEDUP, even), [each.name for each in seen]
 
 
-def test_speedup_makes_no_collective_but_the_comparison():
+def test_speedup_makes_collectives_only_at_the_start_and_to_agree_on_the_plan():
     for result, seen in on_ranks(2, _counted):
         calls = sum(not decision.skipped for decision in result.stats.decisions)
-        assert seen == ["allgather"] * 2 + (["all_to_all_single"] * 16 + ["all_gather_into_tensor"]) * calls
+        gather, call = ["allgather"] * 2, ["all_to_all_single"] * 16 + ["all_gather_into_tensor"]
+        assert seen == gather + call * 2 + gather * 2 + call * (calls - 2)
+
+
+class _Moving(Toy):
+    """Each token's output moves with the timestep, at a speed of its own."""
+
+    def forward(self, x, timestep):
+        super().forward(x, timestep)
+        return x + self.speeds * timestep / 1000
+
+
+def _own_shards(speeds):
+    model, scheduler = _Moving(), Euler(shift=3.0)
+    shard = [speeds[dist.get_rank()]] if dist.is_initialized() else speeds
+    model.speeds = torch.tensor(shard)[:, None]
+    group = dist.group.WORLD if dist.is_initialized() else None
+    cache = dbcache.enable_cache(model, DBCacheConfig(speedup=3), scheduler=scheduler, group=group)
+    scheduler.set_timesteps(30)
+    x = torch.zeros(1, len(shard), 8)
+    with torch.no_grad():
+        for t in scheduler.timesteps:
+            x = scheduler.step(model(x, t), t, x).prev_sample
+    return timeline(cache.stats), x
+
+
+def test_ranks_with_a_calm_and_a_rough_shard_follow_the_plan_of_one_process():
+    speeds = [0.1, 40.0]
+    (plan, whole), ranks = _own_shards(speeds), on_ranks(2, _own_shards, speeds)
+    assert _own_shards(speeds[:1])[0] != plan
+    assert [theirs for theirs, _ in ranks] == [plan, plan]
+    torch.testing.assert_close(torch.cat([shard for _, shard in ranks], 1), whole)
 
 
 def _other_speedups():

@@ -13,7 +13,7 @@ from tests.core.test_requests import warnings
 from tests.pipelines.builders import flux, generate, wan_t2v
 from tests.support import ALWAYS, Toy, blocks_run, noise, timeline
 
-STORED = Path(__file__).parent / "profile-v1.json"
+STORED = Path(__file__).parent / "profile-v2.json"
 
 
 def calls_of(call, count):
@@ -46,6 +46,15 @@ def test_a_profile_brings_the_result_closer_at_any_speedup_and_a_nearby_step_cou
     assert not warnings(caplog)
 
 
+@pytest.mark.parametrize("steps", [2, 4, 5])
+def test_a_schedule_with_little_or_nothing_to_skip_can_be_calibrated(steps):
+    pipe, call = flux()
+    call |= {"num_inference_steps": steps}
+    cache = enable_cache(pipe, DBCacheConfig(speedup=2, profile=calibrate(pipe, [call], progress=False)))
+    assert generate(pipe, call).isfinite().all()
+    assert timeline(cache.stats).count("1") == min(steps, 4)
+
+
 def test_a_distant_schedule_is_a_warning(wan, caplog):
     pipe, call = wan_t2v()
     enable_cache(pipe, DBCacheConfig(speedup=3, profile=wan[0]))
@@ -66,18 +75,19 @@ def test_another_model_is_an_error_but_another_dtype_is_not(wan):
 
 def test_a_profile_is_small_json_and_comes_back_whole(wan, tmp_path, monkeypatch):
     wan[0].save(path := tmp_path / "wan.json")
-    assert json.loads(path.read_text())["version"] == 1
+    assert json.loads(path.read_text())["version"] == 2
     assert path.stat().st_size < 20_000
     monkeypatch.setenv("DBCACHE_SPEEDUP", "3")
     monkeypatch.setenv("DBCACHE_PROFILE", str(path))
     assert DBCacheConfig.from_env().profile == Profile.load(path) == wan[0]
 
 
-def test_a_stored_profile_of_version_1_still_opens_and_works():
-    profile = Profile.load(STORED)
-    assert json.loads(profile.model_dump_json()) == json.loads(STORED.read_text())
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_profile_of_each_version_still_opens_and_works(version):
+    path = STORED.with_name(f"profile-v{version}.json")
+    assert json.loads(Profile.load(path).model_dump_json()) == json.loads(path.read_text())
     pipe, call = wan_t2v()
-    cache = enable_cache(pipe, DBCacheConfig(speedup=4, profile=STORED))
+    cache = enable_cache(pipe, DBCacheConfig(speedup=4, profile=path))
     generate(pipe, call | {"num_inference_steps": 16})
     assert timeline(cache.stats).count("1") == 4
 
@@ -87,7 +97,10 @@ def test_a_stored_profile_of_version_1_still_opens_and_works():
     [
         (lambda text: text[:100], "not a profile"),
         (lambda text: "[]", "not a profile"),
-        (lambda text: text.replace('"version":1', '"version":2'), "newer dbcache"),
+        (lambda text: text.replace('"version":2', '"version":3'), "newer dbcache"),
+        (lambda text: text.replace('"version":2', '"version":1'), "version 1 has none"),
+        (lambda text: text.replace('"follows":[', '"follows":[1,'), "16 values in follows"),
+        (lambda text: text.replace('"growth":', '"growth":-1'), "response.growth"),
         (lambda text: text.replace('"gram":[[', '"gram":[[1,'), "17 rows and columns"),
         (lambda text: text.replace('"levels":[', '"levels":[NaN,'), "levels.0"),
         (lambda text: text.replace('"switch":', '"switch":9'), "don't fit together"),

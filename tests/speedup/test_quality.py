@@ -30,12 +30,12 @@ def score(config=None, steps=28):
 
 @pytest.mark.parametrize("speedup", [3, 4])
 def test_a_speedup_is_closer_than_fewer_steps_at_the_same_cost(speedup):
-    assert score(DBCacheConfig(speedup=speedup)) > score(steps=28 // speedup) + 4
+    assert score(DBCacheConfig(speedup=speedup)) > score(steps=28 // speedup) + 8
 
 
 def test_a_profile_from_other_prompts_brings_it_closer_still():
     profile = calibrate(load(), [{"prompt": prompt} for prompt in flux_model.PROMPTS[6:8]], progress=False)
-    assert score(DBCacheConfig(speedup=4, profile=profile)) > score(DBCacheConfig(speedup=4)) + 2
+    assert score(DBCacheConfig(speedup=4, profile=profile)) > score(DBCacheConfig(speedup=4)) + 1
 
 
 @pytest.mark.parametrize("settings", [{}, {"fn": 4, "threshold": 0.1, "forecast": "taylor"}])

@@ -67,7 +67,7 @@ def run(model, scheduler, options, computed=None):
 
 
 @pytest.mark.parametrize(("name", "config", "options", "limit"), SCHEDULERS, ids=lambda value: str(value)[-40:])
-@pytest.mark.parametrize("speedup", [2, 4])
+@pytest.mark.parametrize("speedup", [2, 3, 4])
 def test_it_beats_plain_reuse_of_the_same_steps_and_says_what_it_left_out(name, config, options, limit, speedup):
     scheduler = getattr(diffusers, f"{name}Scheduler")(**config)
     model, plain = Exact(scheduler.config), Exact(scheduler.config)
@@ -75,8 +75,7 @@ def test_it_beats_plain_reuse_of_the_same_steps_and_says_what_it_left_out(name, 
     cache = enable_cache(model, DBCacheConfig(speedup=speedup), scheduler=scheduler)
     ours, stats = run(model, scheduler, options), cache.stats
     reuse = run(plain, type(scheduler)(**config), options, timeline(stats))
-    margin = 1.15 if "Heun" in name or limit == NOISY else 1  # there the two can be level
-    assert (ours - reference).norm() < margin * (reuse - reference).norm()
+    assert (ours - reference).norm() < (reuse - reference).norm()
     assert [limit in note for note in stats.notes] == [True] * bool(limit)
 
 

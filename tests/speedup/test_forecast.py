@@ -1,0 +1,79 @@
+"""The planner's pure functions."""
+
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dbcache.forecast.motion import UNKNOWN_ROUGHNESS, assumed_gram, roughness_of
+from dbcache.forecast.pilot import assumed_pilot
+from dbcache.forecast.response import Answer, answer_of, fit_answers
+from dbcache.forecast.sampler import Sampler, typical_sampler
+
+ROUGHNESSES = [2.0**power for power in range(-1, 8)]
+
+
+@st.composite
+def samplers(draw):
+    """Any shift, from any level of image-to-image, and down to a level near zero or not."""
+    steps, shift = draw(st.integers(4, 40)), draw(st.floats(0.5, 12))
+    even = np.linspace(draw(st.floats(0.3, 1)), draw(st.sampled_from([0.001, 0.25 / steps])), steps)
+    return Sampler.flow(shift * even / (1 + (shift - 1) * even))
+
+
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(samplers(), st.sampled_from(ROUGHNESSES), st.data())
+def test_any_schedule_gets_a_plan_of_its_count_and_tame_weights(sampler, roughness, data):
+    steps = len(sampler.level)
+    switch, count = data.draw(st.none() | st.integers(1, steps - 1)), data.draw(st.integers(4, steps))
+    assert np.linalg.eigvalsh(assumed_gram(sampler, switch, roughness)).min() > -1e-9
+    pilot = assumed_pilot(sampler, switch, roughness)
+    plan = pilot.plan(count, (), 0)
+    assert len(set(plan)) == count
+    assert {0, 1, switch or 0, steps - 1} <= set(plan) <= set(range(steps))
+    for step in range(steps):
+        assert np.abs(pilot.course.change(tuple(each for each in plan if each <= step), step)).max() < 10
+
+
+@pytest.mark.parametrize(("steps", "count"), [(28, 7), (28, 9), (50, 12), (50, 16)])
+def test_a_rougher_model_is_given_earlier_steps(steps, count):
+    smooth, rough = (assumed_pilot(typical_sampler(steps), None, each).plan(count, (), 0) for each in (0.5, 64))
+    assert all(early <= late for early, late in zip(rough, smooth, strict=True))
+    assert rough[2] < smooth[2]
+    assert rough[2] - rough[1] <= steps / count
+
+
+@pytest.mark.parametrize(
+    ("move", "change", "roughness"),
+    [(0.07, 0.005, 16), (0, 0.01, 0.5), (9, 0.01, 128), (math.nan, 0.01, UNKNOWN_ROUGHNESS), (1, 0, UNKNOWN_ROUGHNESS)],
+)
+def test_roughness_is_rounded_and_bounded(move, change, roughness):
+    assert roughness_of(move, change) == roughness
+
+
+@pytest.mark.parametrize("roughness", ROUGHNESSES)
+def test_a_prediction_that_stands_still_is_not_shrunk(roughness):
+    """A fast start need not be an overshoot that is later taken back."""
+    sampler = typical_sampler(28)
+    pilot = assumed_pilot(sampler, None, roughness)
+    plan, sample, anchor = pilot.plan(7, (), 0), 0.0, 0.0
+    for step, signal in enumerate([*sampler.signal[1:], 1]):
+        anchor = sample if step in plan else anchor
+        of_anchor, *of_predictions = pilot.course.change(tuple(each for each in plan if each <= step), step)
+        sample += of_anchor * anchor + sum(of_predictions)
+        assert sample == pytest.approx(signal, rel=0.03)
+
+
+def test_an_answer_tells_what_was_followed_from_what_was_kept_and_scattered():
+    fresh, old, new = np.eye(3)
+    answer = answer_of(0.5, fresh[None], 2 * fresh + old, -0.6 * fresh + 5 * old + 0.8 * new)
+    assert answer == pytest.approx((0.5, -0.3, 0.4))
+
+
+def test_one_stray_run_does_not_move_the_fitted_response():
+    level = typical_sampler(20).level
+    answers = [Answer(at, 0.5 / (1.05 - at), 0.2 / (1.05 - at)) for at in level[3::4]]
+    follows, scatters = fit_answers(level, [*answers, *answers, Answer(level[7], 99, 99)])
+    np.testing.assert_allclose([follows, scatters], np.outer([0.5, 0.2], 1 / (1.05 - level)))
