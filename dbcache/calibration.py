@@ -19,7 +19,7 @@ from dbcache.engine.recording import Miss, Recording, Run
 from dbcache.engine.steering import Steering
 from dbcache.engine.target import Target
 from dbcache.forecast.motion import bending_of, resample_gram
-from dbcache.forecast.response import fit_answers
+from dbcache.forecast.response import USUAL_GROWTH, fit_answers
 from dbcache.profile import MeasuredResponse, Profile
 
 _TRIAL_SPEEDUPS = (2.5, 3, 4, 5)  # cached runs show what the Gram matrix cannot: how the model answers an error
@@ -114,6 +114,8 @@ def _with_response(profile: Profile, misses: list[Miss]) -> Profile:
 
     def surprise(growth: float) -> float:
         unblended = growing(growth).model_copy(update={"blend": 0.0})
-        return abs(sum(np.log(miss.expected_by(unblended) / miss.error) for miss in misses))
+        off_by = np.mean([np.log(miss.expected_by(unblended) / miss.error) for miss in misses])
+        # Where early errors hardly count, the growth is not to blame for what else the estimate gets wrong.
+        return float(off_by**2 + (growth - USUAL_GROWTH) ** 2 / 3)
 
     return growing(min(_GROWTHS, key=surprise))

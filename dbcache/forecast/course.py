@@ -18,7 +18,6 @@ from dbcache.forecast.response import Response
 from dbcache.forecast.sampler import Array, Sampler
 
 DEPTH = 4  # predictions kept; more gain only on the smoothest models
-_CAUTION = 2.0  # against uneven plans: over a long gap, errors grow too large for a linear response to tell
 # Bounds on the search, which only schedules of hundreds of steps reach.
 _MOST_ROUNDS = 30
 _MOST_TRIALS = 10_000  # computed steps tried in one round
@@ -66,13 +65,16 @@ class Course:
         missed = trial.land(np.full(len(plans), self.steps)) - trial.true_sample(np.array([self.steps]))
         return np.asarray(np.square(missed).sum(1))
 
-    def _improve(self, best: tuple[int, ...], fixed: tuple[int, ...], start: int) -> tuple[int, ...]:
-        """A local search from the plan `best`, which moves neither the `fixed` steps nor any to before `start`."""
+    def _improve(self, best: tuple[int, ...], fixed: tuple[int, ...], start: int, caution: float) -> tuple[int, ...]:
+        """A local search from the plan `best`, which moves neither the `fixed` steps nor any to before `start`.
+
+        `caution` counts against uneven plans: over a long gap, an error grows too large for a linear response.
+        """
         for _ in range(_MOST_ROUNDS):
             moves = sorted(_moves(best, set(fixed), start, self.steps))
             plans = np.array([best, *moves[:: 1 + len(moves) * len(best) // _MOST_TRIALS]])
             gaps = np.diff(plans, axis=1, append=self.steps) * len(best) / self.steps
-            errors = np.log(self.errors(plans) + 1e-30) + _CAUTION * np.square(gaps).mean(1)
+            errors = np.log(self.errors(plans) + 1e-30) + caution * np.square(gaps).mean(1)
             if not errors.min() < errors[0] - 0.001:
                 break
             best = tuple(plans[errors.argmin()].tolist())

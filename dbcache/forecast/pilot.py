@@ -38,7 +38,9 @@ class Pilot:
         required = dict.fromkeys(step for step in wanted if step is not None and step >= start)
         fixed = tuple(sorted([*computed, *required][:count]))
         even = spread(steps, count, fixed, start)
-        return even if self.profile and not self.profile.search else self.chart.improve(even, fixed, start)
+        if self.profile is None:
+            return self.chart.improve(even, fixed, start, caution=2.0)
+        return self.chart.improve(even, fixed, start, caution=0.75) if self.profile.search else even
 
 
 @functools.lru_cache(maxsize=64)

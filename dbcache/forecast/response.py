@@ -8,6 +8,8 @@ import numpy as np
 from dbcache.forecast.motion import unfiltered
 from dbcache.forecast.sampler import Array
 
+USUAL_GROWTH = 0.25
+
 
 class Response(NamedTuple):
     """For each step, and for a sample that is scaled as in flow matching.
@@ -39,7 +41,7 @@ def assumed_response(level: Array, roughness: float) -> Response:
     follows = 0.6 * signal / (signal**2 + (level / 7) ** 2) - pushes_back
     scatters = 0.36 * rough**0.3 / (signal + 0.3 * rough**-0.5 * level)
     passes = unfiltered(level)
-    return Response(follows + passes * (1 - follows), (1 - passes) * scatters, growth=0.25)
+    return Response(follows + passes * (1 - follows), (1 - passes) * scatters, USUAL_GROWTH)
 
 
 def answer_of(level: float, directions: Array, in_sample: Array, in_prediction: Array) -> Answer:
