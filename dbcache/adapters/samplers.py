@@ -59,7 +59,7 @@ def adds_noise(arguments: dict[str, Any]) -> bool:
 def _measure(schedule: Schedule) -> Sampler | None:
     if tuple(inspect.signature(schedule.scheduler.step).parameters)[:3] != STEP_ARGUMENTS:
         return None
-    guess, steps = _read_config(schedule), schedule.steps
+    guess, steps = replace(_read_config(schedule), begins_late=schedule.begin > 0), schedule.steps
     # A model that always sees the same clean picture must get that picture in the share that we read.
     still = _run(schedule, guess, np.zeros(1), np.zeros((steps, 1)))
     lit = _run(schedule, guess, guess.signal[:1] / 2, np.full((steps, 1), 0.5))

@@ -15,15 +15,16 @@ from dbcache.adapters import samplers
 from dbcache.adapters.schedulers import Schedule
 from dbcache.distributed import Ranks, local
 from dbcache.forecast.course import DEPTH, extrapolation
-from dbcache.forecast.motion import UNKNOWN_ROUGHNESS, roughness_of
+from dbcache.forecast.motion import roughness_of
 from dbcache.forecast.pilot import Pilot, assumed_pilot, profiled_pilot
+from dbcache.forecast.response import with_fresh_noise
 from dbcache.forecast.sampler import typical_sampler
 from dbcache.hooks import Handling
 from dbcache.kernels import combine
 from dbcache.profile import Profile
 
 _UNKNOWN = "no known scheduler steps this loop, so skipped steps are plain reuse, with no payback"
-_STOCHASTIC = "the scheduler adds noise, so skipped steps reuse the last output in part, with no payback"
+_STOCHASTIC = "the scheduler adds noise, so skipped steps reuse the last prediction, with no payback"
 _CLIPPING = "the scheduler clips or thresholds, so skipped steps are extrapolated, with no payback"
 _UNEXPECTED = "the loop uses its scheduler in an unforeseen way, so the remaining skipped steps are plain reuse"
 _DISTANT = "the profile is from a schedule far from this one, so the picture may suffer: calibrate on this one"
@@ -116,21 +117,23 @@ class Steering:
     def _find_pilot(self) -> Pilot:
         if self._profile is not None:
             return profiled_pilot(self.sampler, self.switch, self._profile)
-        return assumed_pilot(self.sampler, self.switch, self._roughness or UNKNOWN_ROUGHNESS)
+        return assumed_pilot(self.sampler, self.switch, self._roughness)
 
     def _first_move(self) -> tuple[float, int]:
-        """This rank's sum of squares, and their number."""
-        if not self.active or self.computed != [0, 1] or self.known[0].is_meta:
+        """This rank's sum of squares, and their number. From one expert to the other is no move."""
+        if not self.active or self.computed != [0, 1] or self.switch == 1 or self.known[0].is_meta:
             return 0.0, 0
         move = local(self.known[2] - self.known[1])
         return float(move.square().sum()), move.numel()
 
-    def _forecast_output(self, step: int, sample: Tensor, reused: Tensor, stochastic: bool) -> Tensor:
+    def _forecast_output(self, step: int, sample: Tensor, like: Tensor, stochastic: bool) -> Tensor:
         """The output that predicts the clean picture that we expect, from this step's sample."""
-        predictions = self.known[-1:] if stochastic else self.known[1:]  # fresh noise makes each change unlike the last
-        weights = [1.0] if stochastic else extrapolation(self.pilot.course, self.computed[-len(predictions) :], step)
-        # A reused output lets all fresh noise into the picture, and a reused prediction none. The model lets some in.
-        kept = 0.65 if stochastic else 0.0
-        scale = (1 - kept) / float(self.sampler.from_output[step])
-        shares = [kept, -scale * float(self.sampler.from_sample[step]), *(scale * weight for weight in weights)]
-        return combine([reused, sample, *predictions], shares)
+        if stochastic:  # fresh noise makes each change unlike the last, so no slope is taken
+            terms = [self.known[0], self.known[-1]]
+            of_sample, *weights = with_fresh_noise(self.sampler, self.computed[-1], step)
+        else:
+            terms = self.known[1:]
+            of_sample, weights = 0.0, extrapolation(self.pilot.course, self.computed[-len(terms) :], step)
+        of_sample -= float(self.sampler.from_sample[step])
+        scale = 1 / float(self.sampler.from_output[step])
+        return combine([sample, *terms], [scale * weight for weight in (of_sample, *weights)], torch.empty_like(like))

@@ -32,7 +32,7 @@ class Course:
         assert sampler.path is not None
         points = points_of(gram)
         self.steps = len(points) - 1
-        self.ends_on_a_repeat = len(set(sampler.level[-2:])) == 1
+        self.ends_on_a_repeat = sampler.ends_on_a_repeat
         self.predictions = points[1:]
         self.samples = sampler.path @ points
         shares = response.follows, response.scatters, response.keeps(sampler.level)

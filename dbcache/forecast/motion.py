@@ -53,10 +53,22 @@ def assumed_gram(sampler: Sampler, switch: int | None, roughness: float, oversho
     assert path is not None
     for step, share in enumerate(unfiltered(level)):
         mix[step + 1] += share * (path[step] @ mix / max(sampler.signal[step], 1e-3) - mix[step + 1])
-    # No model's output is quite smooth. One that is given pure noise where it expects some signal starts with a jolt.
-    jitter = 3e-4 + 1.2e-3 * rough**0.7 * np.abs(sampler.from_output)
-    jolt = min(4 * (1 - level[0]), 0.3) * np.exp(-np.arange(steps) / 2)
-    return np.asarray(mix @ gram @ mix.T + np.diag([0, *(jitter + jolt) ** 2]))
+    return np.asarray(mix @ gram @ mix.T + np.diag([0, *_jitter(sampler, roughness) ** 2]))
+
+
+def _jitter(sampler: Sampler, roughness: float) -> Array:
+    """The part of each prediction that no other one foretells: no model's output is quite smooth."""
+    level = sampler.level
+    jitter = 3e-4 + 1.2e-3 * (roughness / 5) ** 0.7 * np.abs(sampler.from_output)
+    if sampler.ends_on_a_repeat:
+        jitter[-1] += 0.05  # the two last predictions differ by a large correction, so they must not be averaged
+    # A model starts with a jolt if the signal that it expects is missing, or is a picture that it would not draw.
+    if sampler.starts_from_noise:
+        jolt = min(4 * (1 - level[0]), 0.3)
+    else:
+        fast_move = max(roughness - 1, 0) * -np.diff(level[:2]).sum()
+        jolt = min(4 * (1 - level[0]), 1) * min(3 * fast_move, 0.7)
+    return np.asarray(jitter + jolt * np.exp(-np.arange(len(level)) / 2))
 
 
 def unfiltered(level: Array) -> Array:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dbcache.forecast.course import Course
-from dbcache.forecast.motion import assumed_gram, blend_grams, resample_gram, roughness_of
+from dbcache.forecast.motion import UNKNOWN_ROUGHNESS, assumed_gram, blend_grams, resample_gram, roughness_of
 from dbcache.forecast.response import Response, assumed_response
 from dbcache.forecast.sampler import Sampler
 from dbcache.forecast.spread import spread
@@ -23,6 +23,7 @@ class Pilot:
     chart: Course  # to plan on
     switch: int | None
     profile: Profile | None
+    search: bool  # or spread the steps evenly
 
     def plan(self, count: int, computed: tuple[int, ...], start: int) -> tuple[int, ...]:
         """`count` steps to compute, of which `computed` are the ones before `start`."""
@@ -38,23 +39,23 @@ class Pilot:
         required = dict.fromkeys(step for step in wanted if step is not None and step >= start)
         fixed = tuple(sorted([*computed, *required][:count]))
         even = spread(steps, count, fixed, start)
-        if self.profile is None:
-            return self.chart.improve(even, fixed, start, caution=2.0)
-        return self.chart.improve(even, fixed, start, caution=0.75) if self.profile.search else even
+        return self.chart.improve(even, fixed, start, caution=0.75 if self.profile else 2.0) if self.search else even
 
 
 @functools.lru_cache(maxsize=64)
-def assumed_pilot(sampler: Sampler, switch: int | None, roughness: float) -> Pilot:
+def assumed_pilot(sampler: Sampler, switch: int | None, roughness: float | None) -> Pilot:
+    """While the roughness is still to be read, no plan will last, so none is worth a search."""
+    search, roughness = roughness is not None, roughness or UNKNOWN_ROUGHNESS
     gram, response = assumed_gram(sampler, switch, roughness), assumed_response(sampler.level, roughness)
     course = Course(sampler.or_euler(), gram, response)
-    return Pilot(course, course, switch, None)
+    return Pilot(course, course, switch, None, search)
 
 
 @functools.lru_cache(maxsize=64)
 def profiled_pilot(sampler: Sampler, switch: int | None, profile: Profile) -> Pilot:
     levels, gram = np.array(profile.levels), np.array(profile.gram)
     first_move = math.sqrt(max(gram[1, 1] + gram[2, 2] - 2 * gram[1, 2], 0))
-    roughness = roughness_of(first_move, levels[0] - levels[1])
+    roughness = roughness_of(math.nan if profile.switch == 1 else first_move, levels[0] - levels[1])
     measured = resample_gram(gram, levels, profile.switch, sampler, switch)
     assumed = assumed_gram(sampler, switch, roughness, overshoot=measured[1, 1] / max(measured[-1, -1], 1e-12) - 1)
     response = halfway = assumed_response(sampler.level, roughness)
@@ -65,4 +66,4 @@ def profiled_pilot(sampler: Sampler, switch: int | None, profile: Profile) -> Pi
     # A few prompts tell well where the steps belong. The weights would fit their accidents, so they lean on less.
     course = Course(sampler.or_euler(), blend_grams(measured, assumed, _STEERING_BLEND * profile.blend), halfway)
     chart = Course(sampler.or_euler(), blend_grams(measured, assumed, profile.blend), response)
-    return Pilot(course, chart, switch, profile)
+    return Pilot(course, chart, switch, profile, profile.search)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dbcache.forecast.motion import unfiltered
-from dbcache.forecast.sampler import Array
+from dbcache.forecast.sampler import Array, Sampler
 
 USUAL_GROWTH = 0.25
 
@@ -42,6 +42,18 @@ def assumed_response(level: Array, roughness: float) -> Response:
     scatters = 0.36 * rough**0.3 / (signal + 0.3 * rough**-0.5 * level)
     passes = unfiltered(level)
     return Response(follows + passes * (1 - follows), (1 - passes) * scatters, USUAL_GROWTH)
+
+
+def with_fresh_noise(sampler: Sampler, computed: int, step: int) -> list[float]:
+    """A skipped step's prediction, in weights of its sample and of the computed step's sample and prediction.
+
+    It follows the noise that the scheduler has added since: fully at first, as that decides the layout, and less
+    near the end, where an excess would stay in the picture. Latents with much fine detail need most of it even then.
+    """
+    signal, noise = sampler.signal, sampler.noise
+    follows = (0.7 + 0.3 * sampler.level[step]) / (signal + noise)[step]
+    kept = noise[step] / max(noise[computed], 1e-9)
+    return [float(follows), float(-follows * kept), float(1 - follows * (signal[step] - kept * signal[computed]))]
 
 
 def answer_of(level: float, directions: Array, in_sample: Array, in_prediction: Array) -> Answer:

@@ -26,6 +26,7 @@ class Sampler:
     from_output: Array
     path: Array | None = None
     stochastic: bool = False
+    begins_late: bool = False  # the scheduler's first steps are left out
 
     @classmethod
     def flow(cls, sigma: Array) -> Self:
@@ -35,6 +36,16 @@ class Sampler:
     def level(self) -> Array:
         """The share of noise, from 1 to 0: flow matching's sigma, for any kind of scheduler."""
         return self.noise / (self.signal + self.noise)
+
+    @property
+    def starts_from_noise(self) -> bool:
+        """Or else from a picture with noise added, as in image-to-image."""
+        return not self.begins_late and bool(self.level[0] > 0.85)
+
+    @property
+    def ends_on_a_repeat(self) -> bool:
+        """As Heun's does, which predicts twice at each level."""
+        return len(set(self.level[-2:])) == 1
 
     def or_euler(self) -> Self:
         """For planning where the true path is not linear: that of a first-order solver over the same levels."""

@@ -3,11 +3,12 @@
 import functools
 from statistics import fmean
 
+import diffusers
 import pytest
 import torch
 
 from benchmarks import flux_model
-from dbcache import DBCacheConfig, calibrate, enable_cache
+from dbcache import DBCacheConfig, calibrate, demo, disable_cache, enable_cache
 from dbcache.bench.metrics import psnr
 
 
@@ -43,3 +44,45 @@ def test_a_profile_from_other_prompts_is_no_loss():
 @pytest.mark.parametrize("settings", [{}, {"fn": 4, "threshold": 0.1, "forecast": "taylor"}])
 def test_payback_gains_on_the_threshold_rule(settings):
     assert score(DBCacheConfig(**settings, payback=True)) > score(DBCacheConfig(**settings)) + 4
+
+
+def over_plain_reuse(pipe, speedup, **call):
+    """The gain in dB over reusing the last output at the same steps."""
+
+    def run(**options):
+        return pipe(**call, **options, generator=torch.Generator().manual_seed(50), output_type="latent")[0]
+
+    pipe.set_progress_bar_config(disable=True)
+    reference = run()
+    cache = enable_cache(pipe, DBCacheConfig(speedup=speedup))
+    ours, skipped = run(), {decision.step for decision in cache.stats.decisions if decision.skipped}
+    disable_cache(pipe)
+    real_step, outputs = pipe.scheduler.step, []
+
+    def reusing(output, *others, **options):
+        outputs.append(outputs[-1] if len(outputs) in skipped else output)
+        return real_step(outputs[-1], *others, **options)
+
+    pipe.scheduler.step = reusing
+    reuse = run()
+    assert skipped
+    return 20 * ((reuse - reference).norm() / (ours - reference).norm()).log10()
+
+
+@pytest.mark.parametrize(("schedule", "strength"), [({"shift": 3.0}, 0.3), ({"use_karras_sigmas": True}, 0.5)])
+def test_image_to_image_is_far_closer_than_plain_reuse(schedule, strength):
+    pipe = flux_model.load_pipeline()
+    packed = pipe(flux_model.PROMPTS[0], generator=torch.Generator().manual_seed(0), output_type="latent")[0]
+    source = pipe._unpack_latents(packed, 32, 32, pipe.vae_scale_factor)
+    pipe.vae.register_to_config(latent_channels=source.shape[1])
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler(**schedule)
+    edit = diffusers.FluxImg2ImgPipeline(**pipe.components | {"scheduler": scheduler})
+    size = {"height": 32, "width": 32, "max_sequence_length": pipe.tokenizer.model_max_length}
+    call = {"prompt": flux_model.PROMPTS[1], "image": source, "strength": strength, "num_inference_steps": 50}
+    assert over_plain_reuse(edit, 3, **size, **call) > 12
+
+
+def test_heuns_last_correction_is_not_averaged_away():
+    pipe = demo.load_pipeline()
+    pipe.scheduler = diffusers.FlowMatchHeunDiscreteScheduler(shift=5.0)
+    assert over_plain_reuse(pipe, 2, prompt=demo.PROMPTS[0], num_inference_steps=20) > 0
