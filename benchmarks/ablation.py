@@ -21,9 +21,11 @@ SPEEDUP = 3
 
 
 class Reuse(Steering):
-    def __init__(self, *arguments):
-        super().__init__(*arguments)
-        self.active = False
+    """Reads the roughness as usual, so that the same steps are computed."""
+
+    def open_step(self, step, ranks):
+        super().open_step(step, ranks)
+        self.active &= step < 2
 
 
 class NoPayback(Steering):
