@@ -64,7 +64,7 @@ SUBJECTS = {
 }
 
 
-def measure(subject, out, only=None, redo=(), repeats=3):
+def measure(subject, out, only=None, redo=(), repeats=5):
     pipe, configs = subject.model.load_pipeline(), []
     if only != "peers":
         configs = [rule | {"payback": payback} for rule in RULES for payback in (False, True)]
@@ -94,7 +94,7 @@ def main():
     parser.add_argument("--subject", action="append", choices=SUBJECTS, help="repeatable; all by default")
     parser.add_argument("--only", choices=("peers", "dbcache", "docs"), help="docs: run nothing")
     parser.add_argument("--redo", action="append", choices=("timings", "dbcache", "peers"), default=[])
-    parser.add_argument("--repeats", type=int, default=3, help="timed rounds; 0 measures quality alone")
+    parser.add_argument("--repeats", type=int, default=5, help="timed rounds; 0 measures quality alone")
     parser.add_argument("--out", type=Path, default=ROOT / "out")
     options = parser.parse_args()
     for name in options.subject or SUBJECTS if options.only != "docs" else ():
