@@ -28,7 +28,7 @@ def figure(panels: list[str], rows: list[Row]) -> str:
     parts, x = [f'<rect width="{width}" height="{height}" fill="white"/>'], float(LEFT)
     for method in methods:
         parts += [_dot(x, 15, method, True), _text(x + 9, 19, method, "start")]
-        x += 24 + 7.1 * len(method)
+        x += 28 + 7.1 * len(method)
     for index, each in enumerate(panels):
         shift = f"{index % across * WIDTH} {30 + index // across * HEIGHT}"
         parts.append(f'<g transform="translate({shift})">{each}</g>')
