@@ -58,7 +58,7 @@ def predict_as(pipe, scheduler):
         model.forward = partial(converted, model.forward)
 
 
-def measure(subject, scheduler, prompts=PROMPTS, first_seed=FIRST_SEED):
+def measure(subject, scheduler):
     """For each speedup, the mean PSNR of plain reuse and of `speedup=`."""
     pipe = subject.model.load_pipeline()
     pipe.set_progress_bar_config(disable=True)
@@ -68,7 +68,7 @@ def measure(subject, scheduler, prompts=PROMPTS, first_seed=FIRST_SEED):
     if scheduler.config.get("prediction_type") in ("epsilon", "v_prediction"):
         predict_as(pipe, scheduler)
     steps = {"num_inference_steps": 20} if scheduler.order == 2 else {}
-    calls = [call | steps | {"output_type": "np"} for call in subject.calls(prompts, first_seed)]
+    calls = [call | steps | {"output_type": "np"} for call in subject.calls(PROMPTS, FIRST_SEED)]
 
     def clips(speedup, steering):
         config = DBCacheConfig(speedup=speedup)

@@ -26,8 +26,8 @@ class BudgetRule:
         steps = request.clock.steps
         self._fewest = min(steps, FEWEST_STEPS)
         affordable = math.floor(steps / self._speedup + 1e-9)
-        self._lessons = steering.lessons
-        self._plan = steering.pilot.plan(max(affordable - self._reserve(), self._fewest), (), 0)
+        self._pilot = steering.pilot  # the one that made the plan
+        self._plan = self._pilot.plan(max(affordable - self._reserve(), self._fewest), (), 0)
         if affordable < self._fewest:
             request.note(
                 f"{steps} steps cannot bear speedup={self._speedup:g}: at least {self._fewest} are computed, which "
@@ -103,7 +103,7 @@ class BudgetRule:
         unspent = (stats.blocks_total + left * cost) / self._speedup - stats.blocks_run
         affordable = math.floor(unspent / cost + 1e-9) - self._reserve()
         more = min(max(affordable, self._fewest - len(self._computed), 0), left)
-        if more != sum(planned >= step for planned in self._plan) or self._lessons < self._steering.lessons:
-            self._lessons = self._steering.lessons
-            plan = self._steering.pilot.plan(len(self._computed) + more, tuple(self._computed), step)
+        if more != sum(planned >= step for planned in self._plan) or self._pilot is not self._steering.pilot:
+            self._pilot = self._steering.pilot
+            plan = self._pilot.plan(len(self._computed) + more, tuple(self._computed), step)
             self._plan = next(iter(self._request.ranks.gather(plan).values()))  # processors may round differently

@@ -106,12 +106,8 @@ def _name_branch(model: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> H
 
 @contextmanager
 def _named(name: str | None, context: AbstractContextManager[Any]) -> Iterator[Any]:
-    token = _branch_name.set(name)
-    try:
-        with context as value:
-            yield value
-    finally:
-        _branch_name.reset(token)
+    with setting(_branch_name, name), context as value:
+        yield value
 
 
 def _set_timesteps(scheduler: Any, args: list[Any], kwargs: dict[str, Any]) -> Handling:

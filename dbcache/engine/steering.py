@@ -42,7 +42,6 @@ class Steering:
         self._on_path = True
         self._roughness: float | None = None
         self.pilot = self._find_pilot()
-        self.lessons = 0  # how often the pilot has changed
         if measured is None:
             note(_UNKNOWN, logging.INFO)
         elif profile is not None and profile.is_far_from(measured.level.tolist()):
@@ -59,12 +58,12 @@ class Steering:
         squares, count = map(sum, zip(*ranks.gather(self._first_move()).values(), strict=True))
         level = self.sampler.level
         self._roughness = roughness_of(math.sqrt(squares / count) if count else math.nan, level[0] - level[1])
-        self.pilot, self.lessons = self._find_pilot(), self.lessons + 1
+        self.pilot = self._find_pilot()
 
     def expert_changes(self, step: int) -> None:
         if self.switch is None:
             self.switch = step
-            self.pilot, self.lessons = self._find_pilot(), self.lessons + 1
+            self.pilot = self._find_pilot()
 
     def step(
         self, step: int, computed: bool | None, args: list[Any], kwargs: dict[str, Any], proceed: Handling
