@@ -181,7 +181,8 @@ def _parameters(forward: Any) -> tuple[str, ...]:
 def _patch_of(model: nn.Module) -> tuple[int, ...] | None:
     if not hasattr(getattr(model, "config", None), "patch_size"):
         return None
-    conv = next((module for module in model.modules() if isinstance(module, nn.Conv2d | nn.Conv3d)), None)
+    outer = (module for part in model.children() if not isinstance(part, nn.ModuleList) for module in part.modules())
+    conv = next((module for module in outer if isinstance(module, nn.Conv2d | nn.Conv3d)), None)
     return (conv.in_channels, *conv.stride) if conv is not None and conv.kernel_size == conv.stride else None
 
 
