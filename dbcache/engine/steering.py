@@ -4,8 +4,8 @@ This works on what the scheduler is given, after guidance, so the number of bran
 """
 
 import logging
-import math
 from collections.abc import Callable
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -13,12 +13,12 @@ from torch import Tensor
 
 from dbcache.adapters import samplers
 from dbcache.adapters.schedulers import Schedule
-from dbcache.distributed import Ranks, local
-from dbcache.forecast.course import DEPTH, extrapolation
-from dbcache.forecast.motion import roughness_of
-from dbcache.forecast.pilot import Pilot, assumed_pilot, profiled_pilot
+from dbcache.distributed import Ranks
+from dbcache.engine.gauge import Gauge
+from dbcache.forecast.course import DEPTH, Mix, Past, extrapolation
+from dbcache.forecast.pilot import Pilot, assumed_course, assumed_pilot, profiled_pilot
 from dbcache.forecast.response import with_fresh_noise
-from dbcache.forecast.sampler import typical_sampler
+from dbcache.forecast.sampler import Array, typical_sampler
 from dbcache.hooks import Handling
 from dbcache.kernels import combine
 from dbcache.profile import Profile
@@ -39,9 +39,14 @@ class Steering:
         self.switch = switch if (switch := schedule.switch()) not in (0, schedule.steps) else None
         self.computed: list[int] = []
         self.known: list[Tensor] = []  # in fp32: the sample at the latest computed step, then the latest predictions
+        self._past: Past = ()
+        self._mix: Mix = ()  # that the sample is now
+        self._ahead: Array | None = None  # those that it will be, until another step is computed
         self._on_path = True
-        self._roughness: float | None = None
+        self._noisy = False
+        self._gauge = Gauge(self.sampler)
         self.pilot = self._find_pilot()
+        self._course = self.pilot.course
         if measured is None:
             note(_UNKNOWN, logging.INFO)
         elif profile is not None and profile.is_far_from(measured.level.tolist()):
@@ -52,23 +57,29 @@ class Steering:
         return sum(tensor.nbytes for tensor in self.known)
 
     def open_step(self, step: int, ranks: Ranks) -> None:
-        """Without a profile, the first two predictions tell how rough this request is. That waits for the device."""
-        if step < 2 or self._profile is not None or self._roughness is not None:
+        """Without a profile, each new prediction tells how rough this request is. That waits for the device."""
+        if self._profile is not None or not self._gauge.is_due(step):
             return
-        squares, count = map(sum, zip(*ranks.gather(self._first_move()).values(), strict=True))
-        level = self.sampler.level
-        self._roughness = roughness_of(math.sqrt(squares / count) if count else math.nan, level[0] - level[1])
-        self.pilot = self._find_pilot()
+        held = self._gauge.roughness
+        # From one expert to the other is no first move, and later ones would show only the noise that is added.
+        telling = self.computed[:2] == [0, 1] and self.switch != 1 and not (held and self._noisy)
+        self._gauge.read(self.known[1:] if telling and self.active else [], self.computed, self.switch, ranks)
+        if held is None:  # the plan stays with this: a lull passes for calm, and a gap planned in one is never mended
+            self.pilot = self._find_pilot()
+        if self._gauge.roughness != held:
+            self._set_course()
 
     def expert_changes(self, step: int) -> None:
         if self.switch is None:
             self.switch = step
             self.pilot = self._find_pilot()
+            self._set_course()
 
     def step(
         self, step: int, computed: bool | None, args: list[Any], kwargs: dict[str, Any], proceed: Handling
     ) -> Handling:
         """Handles the scheduler's `step`. `computed` is None if no model was called since the last."""
+        self._gauge.has_news |= bool(computed)
         if not self.active or torch.is_grad_enabled():
             return (yield from proceed)
         arguments = samplers.step_arguments(self.schedule.scheduler, args, kwargs)
@@ -81,12 +92,12 @@ class Steering:
         if computed:
             self.remember(step, sample, output)
         self._on_path &= computed
-        stochastic = self.sampler.stochastic or samplers.adds_noise(arguments)
-        if stochastic or self.sampler.path is None:
-            self._note(_STOCHASTIC if stochastic else _CLIPPING, logging.INFO)
+        self._noisy = self.sampler.stochastic or samplers.adds_noise(arguments)
+        if self._noisy or self.sampler.path is None:
+            self._note(_STOCHASTIC if self._noisy else _CLIPPING, logging.INFO)
             if not computed:
                 given, key = (args, 0) if args else (kwargs, "model_output")
-                given[key] = self._forecast_output(step, sample, output, stochastic)  # type: ignore[index]
+                given[key] = self._forecast_output(step, sample, output)  # type: ignore[index]
             return (yield from proceed)
         result = yield from proceed  # always, so that the scheduler counts the step
         return samplers.with_sample(result, self._next_sample(step, sample, result[0]))
@@ -102,12 +113,16 @@ class Steering:
         to_clean = [float(self.sampler.from_sample[step]), float(self.sampler.from_output[step])]
         self.known = [combine([sample], [1.0], anchor), *predictions, combine([sample, output], to_clean, oldest)]
         self.computed.append(step)
+        self._past, self._mix, self._ahead = (*self._past, (step, self._mix)), (), None
 
     def _next_sample(self, step: int, sample: Tensor, schedulers_own: Tensor) -> Tensor:
         """A change to the sample, not a new one, so that what the pipeline did to it in between is kept."""
+        if self._ahead is None:
+            self._ahead = self._course.mixes(self._past)
+        before, self._mix = self._mix or (1.0,), tuple(self._ahead[step - self.computed[-1]].tolist())
         if self._on_path:
             return schedulers_own  # exact, while nothing has been skipped
-        change = self.pilot.course.change(tuple(self.computed), step)
+        change = [new - old for new, old in zip_longest(self._mix, before, fillvalue=0.0)]
         return combine([sample, *self.known], [1.0, *change], torch.empty_like(schedulers_own))
 
     def close(self) -> None:
@@ -116,23 +131,22 @@ class Steering:
     def _find_pilot(self) -> Pilot:
         if self._profile is not None:
             return profiled_pilot(self.sampler, self.switch, self._profile)
-        return assumed_pilot(self.sampler, self.switch, self._roughness)
+        read = self._gauge.roughness
+        return assumed_pilot(self.sampler, self.switch, read.first if read else None)
 
-    def _first_move(self) -> tuple[float, int]:
-        """This rank's sum of squares, and their number. From one expert to the other is no move."""
-        if not self.active or self.computed != [0, 1] or self.switch == 1 or self.known[0].is_meta:
-            return 0.0, 0
-        move = local(self.known[2] - self.known[1])
-        return float(move.square().sum()), move.numel()
+    def _set_course(self) -> None:
+        read = self._gauge.roughness
+        self._course = assumed_course(self.sampler, self.switch, read) if read else self.pilot.course
+        self._ahead = None
 
-    def _forecast_output(self, step: int, sample: Tensor, like: Tensor, stochastic: bool) -> Tensor:
+    def _forecast_output(self, step: int, sample: Tensor, like: Tensor) -> Tensor:
         """The output that predicts the clean picture that we expect, from this step's sample."""
-        if stochastic:  # fresh noise makes each change unlike the last, so no slope is taken
+        if self._noisy:  # fresh noise makes each change unlike the last, so no slope is taken
             terms = [self.known[0], self.known[-1]]
             of_sample, *weights = with_fresh_noise(self.sampler, self.computed[-1], step)
         else:
             terms = self.known[1:]
-            of_sample, weights = 0.0, extrapolation(self.pilot.course, self.computed[-len(terms) :], step)
+            of_sample, weights = 0.0, extrapolation(self._course, self.computed[-len(terms) :], step)
         of_sample -= float(self.sampler.from_sample[step])
         scale = 1 / float(self.sampler.from_output[step])
         return combine([sample, *terms], [scale * weight for weight in (of_sample, *weights)], torch.empty_like(like))

@@ -23,6 +23,10 @@ _MOST_ROUNDS = 30
 _MOST_TRIALS = 10_000  # computed steps tried in one round
 
 Steps = NDArray[np.int_]
+Mix = tuple[float, ...]
+"""Weights of the last computed step's sample and the latest predictions."""
+Past = tuple[tuple[int, Mix], ...]
+"""Each computed step, and the mix that led to it. That may have come from another course."""
 
 
 class Course:
@@ -37,25 +41,20 @@ class Course:
         self.samples = sampler.path @ points
         shares = response.follows, response.scatters, response.keeps(sampler.level)
         self.follows, self.scatters, self.keeps = np.array(shares) / (sampler.signal + sampler.noise)
-        self._latest: tuple[tuple[int, ...], Trial] = (), Trial(self, self.steps)
-        self._weights = functools.lru_cache(maxsize=1024)(self._weights_for)
+        self._latest: tuple[Past, Trial] = (), Trial(self, self.steps)
+        self.mixes = functools.lru_cache(maxsize=256)(self._mixes)
         self.improve = functools.lru_cache(maxsize=64)(self._improve)
 
-    def change(self, computed: tuple[int, ...], step: int) -> list[float]:
-        """What `step` adds to the sample, in weights of the last computed step's sample and the latest predictions."""
-        after = self._weights(computed, step + 1)
-        before = self._weights(computed, step) if step > computed[-1] else [1.0, *[0.0] * (len(after) - 1)]
-        return [new - old for new, old in zip(after, before, strict=True)]
-
-    def _weights_for(self, computed: tuple[int, ...], step: int) -> list[float]:
+    def _mixes(self, past: Past) -> Array:
+        """A row for each later step, and one for the end: the mix that lands nearest its uncached sample."""
         done, trial = self._latest  # requests ask step by step, so the last trial can usually be carried on
-        if computed[: len(done)] != done:
+        if past[: len(done)] != done:
             done, trial = (), Trial(self, self.steps)
         trial = copy.copy(trial)
-        for each in computed[len(done) :]:
-            trial.compute(np.array([each]))
-        self._latest = computed, trial
-        return list(trial.weights(np.array([step]))[0].tolist())
+        for step, mix in past[len(done) :]:
+            trial.compute(np.array([step]), mix)
+        self._latest = past, trial
+        return trial.weights(np.arange(past[-1][0], self.steps) + 1)
 
     def errors(self, plans: Steps) -> Array:
         """The mean squared error to expect of the result, for each row of computed steps."""
@@ -92,9 +91,9 @@ class Trial:
     def true_sample(self, steps: Steps) -> Array:
         return np.hstack([self._course.samples[steps], np.zeros((len(steps), self._extra))])
 
-    def compute(self, steps: Steps) -> None:
+    def compute(self, steps: Steps, mix: Mix = ()) -> None:
         course, width = self._course, self._course.samples.shape[1]
-        sample = self.land(steps) if self._known else self.true_sample(steps)
+        sample = self.land(steps, mix) if self._known else self.true_sample(steps)
         error = sample - self.true_sample(steps)
         fresh, old = error[:, :width], error[:, width:]
         prediction = np.hstack(
@@ -108,8 +107,8 @@ class Trial:
         """Of the sample and the predictions, to land nearest the uncached sample at `steps`."""
         return _nearest(np.stack(self._known, 1), self.true_sample(steps))
 
-    def land(self, steps: Steps) -> Array:
-        return np.asarray(np.einsum("rk,krd->rd", self.weights(steps), self._known))
+    def land(self, steps: Steps, mix: Mix = ()) -> Array:
+        return np.asarray(np.einsum("rk,krd->rd", [mix] if mix else self.weights(steps), self._known))
 
 
 def extrapolation(course: Course, computed: Sequence[int], step: int) -> list[float]:

@@ -1,36 +1,31 @@
-"""How a model's clean predictions move from step to step: assumed from its first move, or measured.
+"""How a model's clean predictions move from step to step: assumed from its roughness, or measured.
 
 The starting sample and the predictions are points in a small space, with the inner products (the Gram matrix) that
 the real tensors have on average. Any weighted sum of tensors can be tried out on the points instead.
 """
 
-import math
+from typing import NamedTuple
 
 import numpy as np
 
 from dbcache.forecast.sampler import Array, Sampler
 
-UNKNOWN_ROUGHNESS = 32.0  # that of strong guidance, and our guess for a large model
-_ROUGHNESS_RANGE = 0.5, 128.0
 _LEAST_OVERSHOOT = 0.02
 
 
-def roughness_of(first_move: float, level_change: float) -> float:
-    """How fast the prediction sets off: the RMS of its first move, over the change in the noise level.
+class Roughness(NamedTuple):
+    """How fast the prediction sets off, and how much of that lasts. The rest was a false start."""
 
-    It is rounded to a power of two, so that requests share their plans.
-    """
-    if not (math.isfinite(first_move) and level_change > 1e-6):
-        return UNKNOWN_ROUGHNESS
-    return math.exp2(round(math.log2(np.clip(first_move / level_change, *_ROUGHNESS_RANGE))))
+    first: float
+    lasting: float
 
 
-def assumed_gram(sampler: Sampler, switch: int | None, roughness: float, overshoot: float = 0) -> Array:
+def assumed_gram(sampler: Sampler, switch: int | None, roughness: Roughness, overshoot: float = 0) -> Array:
     """For the starting sample, then each step's prediction. See "Without a profile" in docs/speedup.md.
 
     `overshoot` is how much larger the first prediction's mean square is than the last's, as a share of that.
     """
-    level, steps, rough = sampler.level, len(sampler.level), roughness / 5
+    level, steps, rough = sampler.level, len(sampler.level), roughness.lasting / 5
     # A prediction that sets off fast settles its layout soon: in this clock, each part takes about as long.
     soon = 0.14 * rough**-0.6
     clock = np.log((1 - level + soon) / (level + 2.5))
@@ -53,20 +48,35 @@ def assumed_gram(sampler: Sampler, switch: int | None, roughness: float, oversho
     assert path is not None
     for step, share in enumerate(unfiltered(level)):
         mix[step + 1] += share * (path[step] @ mix / max(sampler.signal[step], 1e-3) - mix[step + 1])
-    return np.asarray(mix @ gram @ mix.T + np.diag([0, *_jitter(sampler, roughness) ** 2]))
+    gram = mix @ gram @ mix.T + np.diag([0, *_jitter(sampler, roughness) ** 2])
+    return np.asarray(gram + max(roughness.first - roughness.lasting, 0) ** 2 * false_start(sampler))
 
 
-def _jitter(sampler: Sampler, roughness: float) -> Array:
+def false_start(sampler: Sampler) -> Array:
+    """The motion of one unit of roughness that doesn't last.
+
+    A small error in the noise that a model sees is a large one in its clean prediction while there is little signal.
+    It shrinks as the signal grows, and keeps its direction for long.
+    """
+    level = np.maximum(sampler.level, 1e-9)
+    size = level / np.maximum(1 - level, 0.006)
+    size /= size[0]
+    apart = np.abs(np.log(size[:, None] / size)) / 6
+    size *= -np.diff(level[:2]).sum() / max(-np.diff(size[:2]).sum(), 0.2)
+    return np.pad(np.outer(size, size) * (1 + apart) * np.exp(-apart), (1, 0))
+
+
+def _jitter(sampler: Sampler, roughness: Roughness) -> Array:
     """The part of each prediction that no other one foretells: no model's output is quite smooth."""
     level = sampler.level
-    jitter = 3e-4 + 1.2e-3 * (roughness / 5) ** 0.7 * np.abs(sampler.from_output)
+    jitter = 3e-4 + 1.2e-3 * (roughness.lasting / 5) ** 0.7 * np.abs(sampler.from_output)
     if sampler.ends_on_a_repeat:
         jitter[-1] += 0.05  # the two last predictions differ by a large correction, so they must not be averaged
     # A model starts with a jolt if the signal that it expects is missing, or is a picture that it would not draw.
     if sampler.starts_from_noise:
         jolt = min(4 * (1 - level[0]), 0.3)
     else:
-        fast_move = max(roughness - 1, 0) * -np.diff(level[:2]).sum()
+        fast_move = max(roughness.first - 1, 0) * -np.diff(level[:2]).sum()
         jolt = min(4 * (1 - level[0]), 1) * min(3 * fast_move, 0.7)
     return np.asarray(jitter + jolt * np.exp(-np.arange(len(level)) / 2))
 

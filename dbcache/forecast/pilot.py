@@ -1,14 +1,14 @@
 """What is known in advance of a request: which steps are worth computing, and the course to steer by."""
 
 import functools
-import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from dbcache.forecast.course import Course
-from dbcache.forecast.motion import UNKNOWN_ROUGHNESS, assumed_gram, blend_grams, resample_gram, roughness_of
+from dbcache.forecast.motion import Roughness, assumed_gram, blend_grams, resample_gram
 from dbcache.forecast.response import Response, assumed_response
+from dbcache.forecast.roughness import UNKNOWN_ROUGHNESS, measured_roughness
 from dbcache.forecast.sampler import Sampler
 from dbcache.forecast.spread import spread
 from dbcache.profile import Profile
@@ -43,22 +43,25 @@ class Pilot:
 
 
 @functools.lru_cache(maxsize=64)
+def assumed_course(sampler: Sampler, switch: int | None, roughness: Roughness) -> Course:
+    response = assumed_response(sampler.level, roughness.lasting)
+    return Course(sampler.or_euler(), assumed_gram(sampler, switch, roughness), response)
+
+
+@functools.lru_cache(maxsize=64)
 def assumed_pilot(sampler: Sampler, switch: int | None, roughness: float | None) -> Pilot:
     """While the roughness is still to be read, no plan will last, so none is worth a search."""
-    search, roughness = roughness is not None, roughness or UNKNOWN_ROUGHNESS
-    gram, response = assumed_gram(sampler, switch, roughness), assumed_response(sampler.level, roughness)
-    course = Course(sampler.or_euler(), gram, response)
-    return Pilot(course, course, switch, None, search)
+    course = assumed_course(sampler, switch, Roughness(roughness, roughness) if roughness else UNKNOWN_ROUGHNESS)
+    return Pilot(course, course, switch, None, search=roughness is not None)
 
 
 @functools.lru_cache(maxsize=64)
 def profiled_pilot(sampler: Sampler, switch: int | None, profile: Profile) -> Pilot:
     levels, gram = np.array(profile.levels), np.array(profile.gram)
-    first_move = math.sqrt(max(gram[1, 1] + gram[2, 2] - 2 * gram[1, 2], 0))
-    roughness = roughness_of(math.nan if profile.switch == 1 else first_move, levels[0] - levels[1])
+    roughness = measured_roughness(gram, levels, profile.switch)
     measured = resample_gram(gram, levels, profile.switch, sampler, switch)
     assumed = assumed_gram(sampler, switch, roughness, overshoot=measured[1, 1] / max(measured[-1, -1], 1e-12) - 1)
-    response = halfway = assumed_response(sampler.level, roughness)
+    response = halfway = assumed_response(sampler.level, roughness.lasting)
     if (fitted := profile.response) is not None:
         follows, scatters = (np.interp(-sampler.level, -levels, each) for each in (fitted.follows, fitted.scatters))
         halfway = Response((follows + response.follows) / 2, (scatters + response.scatters) / 2, response.growth)

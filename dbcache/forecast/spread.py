@@ -1,10 +1,12 @@
 """The nearly even plan that a search starts from."""
 
+import functools
 from itertools import pairwise
 
 import numpy as np
 
 
+@functools.lru_cache(maxsize=256)
 def spread(steps: int, count: int, fixed: tuple[int, ...], start: int) -> tuple[int, ...]:
     """`count` steps: the `fixed` ones, and the others from `start` on, at nearly even distances.
 

@@ -1,5 +1,7 @@
 """`speedup=`, payback and calibration under Ulysses."""
 
+from itertools import chain
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -33,11 +35,12 @@ def _counted():
         return run(builders.flux, SPEEDUP, even), [each.name for each in seen]
 
 
-def test_speedup_makes_collectives_only_at_the_start_and_to_agree_on_the_plan():
+def test_speedup_makes_collectives_only_to_agree_on_the_plan_and_the_roughness():
     for result, seen in on_ranks(2, _counted):
-        calls = sum(not decision.skipped for decision in result.stats.decisions)
         gather, call = ["allgather"] * 2, ["all_to_all_single"] * 16 + ["all_gather_into_tensor"]
-        assert seen == gather + call * 2 + gather * 2 + call * (calls - 2)
+        later = [decision.step for decision in result.stats.decisions if not decision.skipped][2:]
+        readings = [call + gather * (step + 1 <= 7 / 8 * result.stats.steps) for step in later]
+        assert seen == [*gather, *call * 2, *gather * 2, *chain(*readings)]
 
 
 class _Moving(Toy):
@@ -48,8 +51,8 @@ class _Moving(Toy):
         return x + self.speeds * timestep / 1000
 
 
-def _own_shards(speeds):
-    model, scheduler = _Moving(), Euler(shift=3.0)
+def _own_shards(speeds, shift=3.0):
+    model, scheduler = _Moving(), Euler(shift=shift)
     shard = [speeds[dist.get_rank()]] if dist.is_initialized() else speeds
     model.speeds = torch.tensor(shard)[:, None]
     group = dist.group.WORLD if dist.is_initialized() else None
@@ -68,6 +71,16 @@ def test_ranks_with_a_calm_and_a_rough_shard_follow_the_plan_of_one_process():
     assert _own_shards(speeds[:1])[0] != plan
     assert [theirs for theirs, _ in ranks] == [plan, plan]
     torch.testing.assert_close(torch.cat([shard for _, shard in ranks], 1), whole)
+
+
+def _own_shifts():
+    return _own_shards([4.0, 4.0], shift=[1.0, 9.0][dist.get_rank()])[0]
+
+
+def test_ranks_with_other_noise_levels_stay_in_step():
+    """As FSDP ranks have them, when each draws a picture of another size."""
+    first, second = on_ranks(2, _own_shifts)
+    assert first == second
 
 
 def _other_speedups():

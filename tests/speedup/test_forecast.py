@@ -1,14 +1,15 @@
 """The planner's pure functions."""
 
-import math
+from itertools import pairwise
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dbcache.forecast.motion import UNKNOWN_ROUGHNESS, assumed_gram, roughness_of
-from dbcache.forecast.pilot import assumed_pilot
+from dbcache.forecast.course import Trial
+from dbcache.forecast.motion import Roughness, assumed_gram
+from dbcache.forecast.pilot import assumed_course, assumed_pilot
 from dbcache.forecast.response import Answer, answer_of, fit_answers
 from dbcache.forecast.sampler import Sampler, typical_sampler
 
@@ -23,18 +24,25 @@ def samplers(draw):
     return Sampler.flow(shift * even / (1 + (shift - 1) * even))
 
 
+def mixes_along(plan, course):
+    """For each step, the mix that gives the next sample."""
+    past, mix = (), ()
+    for step in range(course.steps):
+        past += ((step, mix),) * (step in plan)
+        mix = tuple(course.mixes(past)[step - past[-1][0]])
+        yield mix
+
+
 @settings(max_examples=40, deadline=None, derandomize=True)
-@given(samplers(), st.sampled_from(ROUGHNESSES), st.data())
+@given(samplers(), st.builds(Roughness, st.sampled_from(ROUGHNESSES), st.sampled_from(ROUGHNESSES)), st.data())
 def test_any_schedule_gets_a_plan_of_its_count_and_tame_weights(sampler, roughness, data):
     steps = len(sampler.level)
     switch, count = data.draw(st.none() | st.integers(1, steps - 1)), data.draw(st.integers(4, steps))
     assert np.linalg.eigvalsh(assumed_gram(sampler, switch, roughness)).min() > -1e-9
-    pilot = assumed_pilot(sampler, switch, roughness)
-    plan = pilot.plan(count, (), 0)
+    plan = assumed_pilot(sampler, switch, roughness.first).plan(count, (), 0)
     assert len(set(plan)) == count
     assert {0, 1, switch or 0, steps - 1} <= set(plan) <= set(range(steps))
-    for step in range(steps):
-        assert np.abs(pilot.course.change(tuple(each for each in plan if each <= step), step)).max() < 10
+    assert all(np.abs(mix).max() < 10 for mix in mixes_along(plan, assumed_course(sampler, switch, roughness)))
 
 
 @pytest.mark.parametrize(("steps", "count"), [(28, 7), (28, 9), (50, 12), (50, 16)])
@@ -45,25 +53,31 @@ def test_a_rougher_model_is_given_earlier_steps(steps, count):
     assert rough[2] - rough[1] <= steps / count
 
 
-@pytest.mark.parametrize(
-    ("move", "change", "roughness"),
-    [(0.07, 0.005, 16), (0, 0.01, 0.5), (9, 0.01, 128), (math.nan, 0.01, UNKNOWN_ROUGHNESS), (1, 0, UNKNOWN_ROUGHNESS)],
-)
-def test_roughness_is_rounded_and_bounded(move, change, roughness):
-    assert roughness_of(move, change) == roughness
-
-
 @pytest.mark.parametrize("roughness", ROUGHNESSES)
 def test_a_prediction_that_stands_still_is_not_shrunk(roughness):
     """A fast start need not be an overshoot that is later taken back."""
     sampler = typical_sampler(28)
     pilot = assumed_pilot(sampler, None, roughness)
     plan, sample, anchor = pilot.plan(7, (), 0), 0.0, 0.0
-    for step, signal in enumerate([*sampler.signal[1:], 1]):
-        anchor = sample if step in plan else anchor
-        of_anchor, *of_predictions = pilot.course.change(tuple(each for each in plan if each <= step), step)
-        sample += of_anchor * anchor + sum(of_predictions)
+    for step, (of_anchor, *of_predictions) in enumerate(mixes_along(plan, pilot.course)):
+        anchor, signal = sample if step in plan else anchor, [*sampler.signal, 1][step + 1]
+        sample = of_anchor * anchor + sum(of_predictions)
         assert sample == pytest.approx(signal, rel=0.03)
+
+
+def test_a_new_course_pays_back_the_error_that_the_old_one_made():
+    sampler, plan = typical_sampler(28), (0, 1, 8, 14)
+    smooth, rough = (assumed_course(sampler, None, Roughness(64, lasting)) for lasting in (1, 64))
+
+    def missed(told):
+        trial, past, led = Trial(smooth, len(plan)), (), ()
+        for step, following in pairwise([*plan, 20]):
+            trial.compute(np.array([step]), led)
+            past += ((step, led if told else ()),)
+            led = tuple((smooth if step == plan[-1] else rough).mixes(past)[following - step - 1])
+        return np.linalg.norm(trial.land(np.array([20]), led) - trial.true_sample(np.array([20])))
+
+    assert missed(told=True) < missed(told=False) / 2
 
 
 def test_an_answer_tells_what_was_followed_from_what_was_kept_and_scattered():
