@@ -27,11 +27,12 @@ test-all: test test-oldest
 test-oldest: $(OLD)/.installed
 	OMP_NUM_THREADS=1 $(OLD)/bin/python -m pytest -q -m "not slow" tests/core tests/speedup
 
-# Rewrites every figure and plot in the docs. It takes about an hour and a half, and resumes from out/.
+# Rewrites every figure and plot in the docs. It takes about two hours, downloads one small model, and resumes from out/.
 bench: $(VENV)/.installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.suite
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.ablation
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.schedulers
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.outside
 	$(BIN)/python -m benchmarks.full_size
 	$(BIN)/python -m benchmarks.compatibility
 	$(BIN)/dbcache demo --out docs/img
