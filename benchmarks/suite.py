@@ -40,6 +40,8 @@ RULES = (
     {"threshold": 0.24, "max_consecutive": 8, "mask": "fast"},
 )
 SPEEDUPS = (2, 3, 4, 5)
+# One round's ratio is off by about a fifth on a shared machine, so the speedups with a target for the clock get more.
+MORE_ROUNDS = 8
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,8 @@ def measure(subject, out, only=None, redo=(), repeats=5):
         configs += [{"speedup": speedup, "profile": profile} for speedup in SPEEDUPS]
     calls = subject.calls(EVALUATION, FIRST_SEED)
     bench.run(pipe, calls, configs, out=out, peers=only != "dbcache", repeats=repeats, timed_peers=2, redo=redo)
+    if judged := [config for config in configs if config.get("speedup") in summary.BUDGETS]:
+        bench.run(pipe, calls, judged, out=out, repeats=MORE_ROUNDS * repeats)
 
 
 def calibrated(pipe, subject, out, again):
