@@ -15,7 +15,7 @@ from dbcache.adapters import samplers
 from dbcache.adapters.schedulers import Schedule
 from dbcache.distributed import Ranks
 from dbcache.engine.gauge import Gauge
-from dbcache.forecast.course import DEPTH, Mix, Past, extrapolation
+from dbcache.forecast.course import DEPTH, Course, Mix, Past, extrapolation
 from dbcache.forecast.pilot import Pilot, assumed_course, assumed_pilot, profiled_pilot
 from dbcache.forecast.response import with_fresh_noise
 from dbcache.forecast.sampler import Array, typical_sampler
@@ -41,12 +41,11 @@ class Steering:
         self.known: list[Tensor] = []  # in fp32: the sample at the latest computed step, then the latest predictions
         self._past: Past = ()
         self._mix: Mix = ()  # that the sample is now
-        self._ahead: Array | None = None  # those that it will be, until another step is computed
+        self._ahead: Array | None = None  # those that it will be, until another step is computed or the course changes
         self._on_path = True
         self._noisy = False
         self._gauge = Gauge(self.sampler)
         self.pilot = self._find_pilot()
-        self._course = self.pilot.course
         if measured is None:
             note(_UNKNOWN, logging.INFO)
         elif profile is not None and profile.is_far_from(measured.level.tolist()):
@@ -67,13 +66,13 @@ class Steering:
         if held is None:  # the plan stays with this: a lull passes for calm, and a gap planned in one is never mended
             self.pilot = self._find_pilot()
         if self._gauge.roughness != held:
-            self._set_course()
+            self._ahead = None
 
     def expert_changes(self, step: int) -> None:
         if self.switch is None:
             self.switch = step
             self.pilot = self._find_pilot()
-            self._set_course()
+            self._ahead = None
 
     def step(
         self, step: int, computed: bool | None, args: list[Any], kwargs: dict[str, Any], proceed: Handling
@@ -134,10 +133,10 @@ class Steering:
         read = self._gauge.roughness
         return assumed_pilot(self.sampler, self.switch, read.first if read else None)
 
-    def _set_course(self) -> None:
+    @property
+    def _course(self) -> Course:
         read = self._gauge.roughness
-        self._course = assumed_course(self.sampler, self.switch, read) if read else self.pilot.course
-        self._ahead = None
+        return assumed_course(self.sampler, self.switch, read) if read else self.pilot.course
 
     def _forecast_output(self, step: int, sample: Tensor, like: Tensor) -> Tensor:
         """The output that predicts the clean picture that we expect, from this step's sample."""

@@ -53,7 +53,7 @@ def revised_roughness(
 
 
 def measured_roughness(gram: Array, levels: Array, switch: int | None) -> Roughness:
-    """That of a profile's runs, as a request that computed every third step would read it early on."""
+    """That of a profile's runs, as a request that computed about 13 even steps would read it early on."""
     if switch == 1:
         return UNKNOWN_ROUGHNESS
     first = first_roughness(Move(*moves_of(gram, (0, 1))[0]), levels)

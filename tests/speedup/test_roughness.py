@@ -18,7 +18,7 @@ from dbcache.forecast.roughness import (
     revised_roughness,
 )
 from dbcache.forecast.sampler import typical_sampler
-from tests.support import timeline
+from tests.support import noise, timeline
 
 SAMPLER, COMPUTED = typical_sampler(40), (0, 1, 3, 6, 10, 15)
 
@@ -85,7 +85,7 @@ def denoise(steps, speedup=1):
     model = Denoiser(scheduler.alphas_cumprod)
     cache = enable_cache(model, DBCacheConfig(speedup=speedup), scheduler=scheduler)
     scheduler.set_timesteps(steps)
-    x = torch.randn(1, 1, 1, 256, generator=torch.Generator().manual_seed(0))
+    x = noise(1, 1, 1, 256)
     with torch.no_grad():
         for t in scheduler.timesteps:
             x = scheduler.step(model(x, t), t, x).prev_sample
