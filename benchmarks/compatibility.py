@@ -23,8 +23,7 @@ from benchmarks import situations
 from benchmarks.pages import DOCS, markdown, rewrite
 from benchmarks.situations import Fault
 from dbcache.bench.peers import _seacache
-from tests.pipelines import builders
-from tests.support import ALWAYS
+from subjects import builders
 
 PATIENCE = 600  # seconds for one cell
 
@@ -87,7 +86,7 @@ class BuiltIn(DBCache):
 
 
 METHODS = {
-    "dbcache, threshold": DBCache(ALWAYS),
+    "dbcache, threshold": DBCache(DBCacheConfig(threshold=1, warmup=2, max_consecutive=2)),
     "dbcache, speedup": DBCache(dbcache.DBCacheConfig(speedup=2)),
     "cache-dit": CacheDit(),
     "FirstBlockCache": BuiltIn(partial(diffusers.FirstBlockCacheConfig, threshold=10)),

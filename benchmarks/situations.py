@@ -9,8 +9,8 @@ from contextlib import ExitStack, suppress
 
 import torch
 
-from tests.pipelines import builders
-from tests.support import noise
+from subjects import builders
+from subjects.weights import noise
 
 MASK = "110100100101"
 

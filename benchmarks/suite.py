@@ -10,13 +10,14 @@ from pathlib import Path
 from types import ModuleType
 
 import dbcache
-from benchmarks import flux_model, summary
+from benchmarks import summary
 from benchmarks.pages import ROOT
 from dbcache import bench, demo
 from dbcache.bench.jobs import UNFINISHED
 from dbcache.bench.pipelines import make_calls
 from dbcache.bench.results import Results, digest
 from dbcache.bench.store import code_digest, describe_model
+from subjects import flux_model
 
 # Nothing may be tuned on these prompts, in any motion, or on these seeds.
 FIRST_SEED = 2000

@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.figures import Figure
 from dbcache import DBCacheConfig, demo, enable_cache
-from tests.zoo.weights import build, noise
+from subjects.weights import build, noise
 
 NOT_SLOWER = 0.97  # the same blocks run under both caches, so this leaves room for timing noise alone
 

@@ -8,6 +8,7 @@ from torch import nn
 
 from dbcache import DBCacheConfig
 from dbcache.adapters.models import find_blocks, find_experts
+from subjects.weights import noise
 
 # Random weights change much from step to step, so mechanics are tested with a rule that always skips.
 ALWAYS = DBCacheConfig(threshold=1, warmup=2, max_consecutive=2)
@@ -63,10 +64,6 @@ class Toy(nn.Module):
         for block in self.blocks:
             hidden = block(hidden, timestep / 1000)
         return hidden - 0.5 * x
-
-
-def noise(*shape, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
 @torch.no_grad()

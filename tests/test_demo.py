@@ -13,11 +13,11 @@ import torch
 from diffusers import FluxTransformer2DModel, WanTransformer3DModel
 from PIL import Image
 
-from benchmarks import flux_model
 from dbcache import demo
 from dbcache.demo.parts import load_transformer
 from dbcache.demo.pipeline import WEIGHTS
 from dbcache.demo.vocabulary import VOCABULARY
+from subjects import flux_model
 from training import scenes, train
 from training.differences import first_block_differences
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 import dbcache
 from dbcache import DBCacheConfig, disable_cache, enable_cache
 from dbcache.kernels import combine, probe
-from tests.pipelines.builders import flux, generate, wan_t2v
+from subjects.builders import flux, generate, wan_t2v
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 

@@ -6,9 +6,9 @@ from itertools import pairwise
 import numpy as np
 import torch
 
-from benchmarks import flux_model
 from dbcache import demo
 from dbcache.adapters.models import find_blocks, find_experts
+from subjects import flux_model
 
 
 def first_block_differences(pipe, prompts, branches: int) -> dict[str, np.ndarray]:

@@ -1,7 +1,7 @@
 """Train a small model on procedural scenes, for a given time, on a GPU or on the CPU.
 
 python -m training.train wan dbcache/demo/weights --minutes 6
-python -m training.train flux benchmarks/flux_model --minutes 6
+python -m training.train flux subjects/flux_model --minutes 6
 """
 
 import argparse

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from dbcache.bench.results import Results
-from tests.pipelines import builders
+from subjects import builders
 
 PROMPTS = ['<script>document.title="ran"</script> & <img src=x>', "一只红色的狐狸 [/bold] {{ 1 + 1 }}"]
 SMALL = ["--steps", 8, "--size", "32x48", "--frames", 5, "--arg", "max_sequence_length=16", "--repeats", 1]

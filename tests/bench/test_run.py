@@ -12,7 +12,7 @@ from dbcache import DBCacheConfig, bench, enable_cache
 from dbcache.bench import measure, peers, store
 from dbcache.bench.pipelines import generate
 from dbcache.bench.results import Results
-from tests.pipelines import builders
+from subjects import builders
 
 HALF = {"mask": "111010101000", "mask_policy": "static", "warmup": 0, "max_consecutive": None}
 ALWAYS = {"threshold": 1}

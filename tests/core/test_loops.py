@@ -13,8 +13,9 @@ from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch.overrides import TorchFunctionMode
 
 from dbcache import DBCacheConfig, disable_cache, enable_cache
+from subjects.weights import noise
 from tests.core.test_requests import each_rule, warnings
-from tests.support import ALWAYS, Block, Toy, blocks_run, live_tensors, noise, sample, timeline
+from tests.support import ALWAYS, Block, Toy, blocks_run, live_tensors, sample, timeline
 
 Euler = diffusers.FlowMatchEulerDiscreteScheduler
 MASK = "110100100101"

@@ -9,7 +9,7 @@ import torch
 
 from dbcache import DBCacheConfig, disable_cache, enable_cache
 from dbcache.masks import fit_mask
-from tests.pipelines.builders import flux, generate, wan_t2v
+from subjects.builders import flux, generate, wan_t2v
 from tests.support import blocks_run
 
 STEPS = 28

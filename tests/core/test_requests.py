@@ -12,8 +12,9 @@ import pytest
 import torch
 
 from dbcache import DBCacheConfig, disable_cache, enable_cache
-from tests.pipelines.builders import flux, generate, wan_i2v, wan_t2v, wan_ti2v
-from tests.support import ALWAYS, blocks_run, live_tensors, noise, timeline
+from subjects.builders import flux, generate, wan_i2v, wan_t2v, wan_ti2v
+from subjects.weights import noise
+from tests.support import ALWAYS, blocks_run, live_tensors, timeline
 
 RULES = {"threshold": ALWAYS, "payback": ALWAYS.replace(payback=True), "speedup": DBCacheConfig(speedup=2)}
 each_rule = pytest.mark.parametrize("config", RULES.values(), ids=RULES)

@@ -8,8 +8,8 @@ import torch
 from diffusers.hooks import apply_group_offloading
 
 from dbcache import enable_cache
+from subjects.builders import generate
 from tests.core.test_requests import RULES
-from tests.pipelines.builders import generate
 from tests.support import blocks_run
 
 # Payback skips as the threshold rule does, so its copy of each test can wait for the long run.

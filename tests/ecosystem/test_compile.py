@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from dbcache import disable_cache, enable_cache
+from subjects.builders import flux, generate, wan_t2v
 from tests.core.test_requests import RULES, warnings
 from tests.ecosystem.common import cached_run, each_rule
-from tests.pipelines.builders import flux, generate, wan_t2v
 from tests.support import ALWAYS, Toy, sample, timeline
 
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from dbcache import disable_cache, enable_cache
+from subjects.builders import flux, flux_img2img, generate, wan_t2v
 from tests.ecosystem.common import cached_run, each_rule, run
-from tests.pipelines.builders import flux, flux_img2img, generate, wan_t2v
 from tests.support import Toy, blocks_run, sample
 
 Euler = diffusers.FlowMatchEulerDiscreteScheduler

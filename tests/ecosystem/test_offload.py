@@ -10,10 +10,11 @@ from diffusers.hooks.group_offloading import ModuleGroup
 
 from dbcache import DBCacheConfig, disable_cache, enable_cache
 from dbcache.adapters.models import find_blocks, find_experts
+from subjects import cases
+from subjects.builders import flux, wan_t2v
+from subjects.weights import noise
 from tests.ecosystem.common import cached_run, each_rule, offload_groups, run
-from tests.pipelines.builders import flux, wan_t2v
-from tests.support import ALWAYS, Toy, noise, timeline
-from tests.zoo import cases
+from tests.support import ALWAYS, Toy, timeline
 
 
 def group_offload(pipe, folder, **grouping):

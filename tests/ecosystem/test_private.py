@@ -9,8 +9,8 @@ from diffusers.hooks._helpers import TransformerBlockRegistry
 
 from dbcache import enable_cache
 from dbcache.adapters import private
+from subjects.builders import flux, generate
 from tests.ecosystem.common import offload_groups
-from tests.pipelines.builders import flux, generate
 from tests.support import ALWAYS, Toy
 
 MISSING = r"dbcache needs \w+\.{}, which diffusers \d.* does not have"

@@ -8,8 +8,8 @@ import pytest
 from diffusers import hooks
 
 from dbcache import enable_cache
+from subjects.builders import flux, generate
 from tests.ecosystem.common import cached_run, each_rule, run
-from tests.pipelines.builders import flux, generate
 
 
 def unet():

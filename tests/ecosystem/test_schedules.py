@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from dbcache import DBCacheConfig, enable_cache
+from subjects import builders, cases
+from subjects.builders import flux, flux_img2img, generate, wan_t2v
+from subjects.weights import noise
 from tests.ecosystem.common import Run, cached_run, each_rule, run
-from tests.pipelines import builders
-from tests.pipelines.builders import flux, flux_img2img, generate, wan_t2v
-from tests.support import ALWAYS, Toy, blocks_run, noise, sample, timeline
-from tests.zoo import cases
+from tests.support import ALWAYS, Toy, blocks_run, sample, timeline
 
 MASK = "110100100101"
 STATIC = DBCacheConfig(mask=MASK, mask_policy="static", warmup=1)

@@ -13,10 +13,11 @@ import pytest
 import torch
 
 from dbcache import DBCacheConfig, enable_cache
+from subjects.builders import generate, wan_t2v
+from subjects.weights import noise
 from tests.core.test_requests import RULES
 from tests.ecosystem.common import cached_run, each_rule, run
-from tests.pipelines.builders import generate, wan_t2v
-from tests.support import Toy, blocks_run, noise, sample
+from tests.support import Toy, blocks_run, sample
 
 Euler = diffusers.FlowMatchEulerDiscreteScheduler
 

@@ -6,9 +6,9 @@ import torch
 from optimum import quanto
 
 from dbcache import DBCacheConfig, enable_cache
+from subjects.builders import TEXT, flux
+from subjects.weights import noise
 from tests.ecosystem.common import cached_run, each_rule, run
-from tests.pipelines.builders import TEXT, flux
-from tests.support import noise
 
 
 def names(model):

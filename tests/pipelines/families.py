@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tests.pipelines import builders
-from tests.pipelines.builders import STEPS
+from subjects import builders
+from subjects.builders import STEPS
 
 ONE, TWO = (1,) * STEPS, (2,) * STEPS
 

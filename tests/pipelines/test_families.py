@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from dbcache import DBCacheConfig, disable_cache, enable_cache
-from tests.pipelines import builders
-from tests.pipelines.builders import STEPS, generate
+from subjects import builders
+from subjects.builders import STEPS, generate
 from tests.pipelines.families import FAMILIES
 from tests.support import ALWAYS, blocks_run
 

@@ -6,8 +6,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from dbcache import enable_cache
+from subjects.weights import noise
 from tests.ranks.runs import Run
-from tests.support import blocks_run, noise
+from tests.support import blocks_run
 
 HEADS, WIDTH, STEPS = 12, 24, 12
 

@@ -22,9 +22,10 @@ from dbcache.adapters.models import find_blocks, find_experts
 from dbcache.bench import ulysses
 from dbcache.policy import Reason
 from dbcache.stats import Stats
-from tests.pipelines import builders
+from subjects import builders
+from subjects.weights import noise
 from tests.ranks.world import on_ranks
-from tests.support import blocks_run, noise
+from tests.support import blocks_run
 
 
 @dataclass

@@ -9,10 +9,11 @@ import torch.distributed as dist
 
 from dbcache import DBCacheConfig
 from dbcache.policy import Reason
+from subjects.weights import noise
 from tests.ranks.own_model import STEPS, WIDTH, Layout, Model, assembled, drift, serve
 from tests.ranks.runs import assert_alike, assert_as_alone, choices, collectives, differences, mesh
 from tests.ranks.world import on_ranks
-from tests.support import noise, timeline
+from tests.support import timeline
 
 CONFIG = DBCacheConfig(threshold=0.1, warmup=2, max_consecutive=None)
 STATIC = DBCacheConfig(mask="110100100101", mask_policy="static")

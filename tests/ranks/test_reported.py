@@ -6,11 +6,11 @@ import pytest
 from dbcache import DBCacheConfig
 from dbcache.bench import ulysses
 from dbcache.masks import fit_mask
-from tests.pipelines import builders
+from subjects import builders
+from subjects.weights import build
 from tests.ranks.runs import assert_as_alone, check, even, fsdp, mesh, run
 from tests.ranks.world import on_ranks
 from tests.support import timeline
-from tests.zoo.weights import build
 
 DEPLOYMENT = (
     "ENABLED=true WARMUP=4 MC=8 RDT=0.24 FN=1 BN=0 SECONDARY_WARMUP=2 SECONDARY_MC=20 SECONDARY_RDT=0.24 "

@@ -8,8 +8,8 @@ import torch.distributed as dist
 
 import dbcache
 from dbcache import DBCacheConfig
+from subjects import builders
 from tests.core.test_loops import Euler
-from tests.pipelines import builders
 from tests.ranks.runs import assert_as_alone, check, collectives, even, fsdp, run, uneven, wan
 from tests.ranks.world import on_ranks
 from tests.support import Toy, timeline

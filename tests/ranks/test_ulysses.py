@@ -9,7 +9,8 @@ import torch.distributed as dist
 
 from dbcache import DBCacheConfig, disable_cache, enable_cache
 from dbcache.bench import ulysses
-from tests.pipelines import builders
+from subjects import builders
+from subjects.weights import noise
 from tests.ranks.runs import (
     assert_as_alone,
     check,
@@ -24,7 +25,7 @@ from tests.ranks.runs import (
     wan,
 )
 from tests.ranks.world import on_ranks
-from tests.support import ALWAYS, live_tensors, noise
+from tests.support import ALWAYS, live_tensors
 
 
 @pytest.mark.parametrize("size", [2, 4])

@@ -15,7 +15,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from dbcache import DBCacheConfig, disable_cache, enable_cache
 from dbcache.bench import ulysses
-from tests.pipelines import builders
+from subjects import builders
+from subjects.weights import noise
 from tests.ranks import own_model
 from tests.ranks.runs import (
     Run,
@@ -35,7 +36,7 @@ from tests.ranks.runs import (
     wan,
 )
 from tests.ranks.world import on_ranks
-from tests.support import Toy, blocks_run, noise, sample
+from tests.support import Toy, blocks_run, sample
 
 
 def _diffusers_tensor_parallel(pipe):

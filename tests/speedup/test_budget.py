@@ -7,10 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dbcache import DBCacheConfig, enable_cache
+from subjects.builders import flux, generate, wan_i2v, wan_t2v, wan_ti2v
+from subjects.weights import noise
 from tests.core.test_loops import Euler, cached
 from tests.core.test_requests import WAN_HIDDEN, warnings
-from tests.pipelines.builders import flux, generate, wan_i2v, wan_t2v, wan_ti2v
-from tests.support import Toy, blocks_run, live_tensors, noise, sample, timeline
+from tests.support import Toy, blocks_run, live_tensors, sample, timeline
 
 
 @pytest.mark.parametrize("build", [wan_t2v, wan_i2v, wan_ti2v, flux])

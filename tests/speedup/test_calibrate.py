@@ -9,9 +9,10 @@ from typer.testing import CliRunner
 
 from dbcache import DBCacheConfig, Profile, calibrate, enable_cache
 from dbcache.cli import app
+from subjects.builders import flux, generate, wan_t2v
+from subjects.weights import noise
 from tests.core.test_requests import warnings
-from tests.pipelines.builders import flux, generate, wan_t2v
-from tests.support import ALWAYS, Toy, blocks_run, noise, timeline
+from tests.support import ALWAYS, Toy, blocks_run, timeline
 
 STORED = Path(__file__).parent / "profile-v2.json"
 

@@ -7,9 +7,9 @@ import diffusers
 import pytest
 import torch
 
-from benchmarks import flux_model
 from dbcache import DBCacheConfig, calibrate, demo, disable_cache, enable_cache
 from dbcache.bench.metrics import psnr
+from subjects import flux_model
 
 
 @functools.cache

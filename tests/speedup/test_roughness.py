@@ -18,7 +18,8 @@ from dbcache.forecast.roughness import (
     revised_roughness,
 )
 from dbcache.forecast.sampler import typical_sampler
-from tests.support import noise, timeline
+from subjects.weights import noise
+from tests.support import timeline
 
 SAMPLER, COMPUTED = typical_sampler(40), (0, 1, 3, 6, 10, 15)
 

@@ -8,7 +8,8 @@ from torch import nn
 from dbcache import DBCacheConfig, enable_cache
 from dbcache.adapters.samplers import measure_sampler
 from dbcache.adapters.schedulers import Schedule
-from tests.support import noise, timeline
+from subjects.weights import noise
+from tests.support import timeline
 
 BETAS = {"beta_schedule": "scaled_linear", "beta_start": 0.00085, "beta_end": 0.012}
 FLOW = {"use_flow_sigmas": True, "prediction_type": "flow_prediction", "flow_shift": 3.0}

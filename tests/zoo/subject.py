@@ -8,10 +8,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dbcache import DBCacheConfig, disable_cache, enable_cache
 from dbcache.adapters.models import find_blocks
+from subjects.cases import CASES, make
+from subjects.weights import noise
 from tests.support import blocks_run
-from tests.zoo.cases import CASES, make
 from tests.zoo.census import DENOISERS
-from tests.zoo.weights import noise
 
 SKIP = DBCacheConfig(threshold=1, warmup=1, max_consecutive=None)
 

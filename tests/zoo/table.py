@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from dbcache.adapters.quirks import QUIRKS, Quirk
+from subjects.cases import CASES
 from tests.pipelines.families import FAMILIES
-from tests.zoo.cases import CASES
 
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 MARK = "<!-- The rest of this page is written by `python -m tests.zoo.table`. -->\n"

@@ -7,7 +7,7 @@ import torch
 
 from dbcache import DBCacheConfig, enable_cache
 from dbcache.adapters.quirks import QUIRKS
-from tests.zoo.cases import BLOCKS, CASES
+from subjects.cases import BLOCKS, CASES
 from tests.zoo.census import DENOISERS
 from tests.zoo.subject import SKIP, Subject, assert_close, assert_equal, by_the_rule, loop, tensors, trace
 

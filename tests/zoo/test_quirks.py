@@ -8,10 +8,10 @@ import torch
 
 from dbcache import DBCacheConfig, enable_cache
 from dbcache.adapters.quirks import QUIRKS
+from subjects.cases import BLOCKS, FRAMES_FIRST, HEAD, HEADS, TEXT, WIDTH
+from subjects.weights import noise
 from tests.support import Toy, blocks_run
-from tests.zoo.cases import BLOCKS, FRAMES_FIRST, HEAD, HEADS, TEXT, WIDTH
 from tests.zoo.subject import SKIP, Subject, assert_close, assert_equal, by_the_rule, loop, trace
-from tests.zoo.weights import noise
 
 SAME = SKIP.replace(threshold=1e-3)
 

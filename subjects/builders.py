@@ -9,8 +9,8 @@ import diffusers
 import torch
 from PIL import Image
 
-from tests.zoo import cases
-from tests.zoo.weights import build, noise
+from subjects import cases
+from subjects.weights import build, noise
 
 STEPS = 12
 TEXT = 16  # the width of the prompt embeddings

@@ -12,7 +12,7 @@ import diffusers
 import torch
 from diffusers.models.embeddings import get_2d_rotary_pos_embed_lumina
 
-from tests.zoo.weights import build, noise
+from subjects.weights import build, noise
 
 BLOCKS, HEADS, HEAD, WIDTH, TEXT, CHANNELS = 6, 2, 12, 24, 16, 4
 WORDS = 10  # more than the image's 8 tokens, so the main stream is not simply the largest
