@@ -11,12 +11,18 @@ from dbcache.profile import Profile
 
 if TYPE_CHECKING:
     from dbcache.api import Cache, disable_cache, enable_cache
-    from dbcache.calibration import calibrate
+    from dbcache.calibration import Calibration, calibrate
 
-__all__ = ["Cache", "DBCacheConfig", "Profile", "calibrate", "disable_cache", "enable_cache"]
+__all__ = ["Cache", "Calibration", "DBCacheConfig", "Profile", "calibrate", "disable_cache", "enable_cache"]
 
 # These need torch, which reading settings should not wait for.
-_LAZY = {"Cache": "api", "enable_cache": "api", "disable_cache": "api", "calibrate": "calibration"}
+_LAZY = {
+    "Cache": "api",
+    "enable_cache": "api",
+    "disable_cache": "api",
+    "calibrate": "calibration",
+    "Calibration": "calibration",
+}
 
 
 def __getattr__(name: str) -> Any:

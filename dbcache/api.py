@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any
 
 import torch.distributed as dist
@@ -19,11 +20,13 @@ from dbcache.config import DBCacheConfig
 from dbcache.engine import routing
 from dbcache.engine.request import Request, logger
 from dbcache.engine.session import Session
+from dbcache.engine.steering import Steering
 from dbcache.engine.target import Target
 from dbcache.stats import Stats
 
 _caches: weakref.WeakKeyDictionary[Any, "Cache"] = weakref.WeakKeyDictionary()
 _overrides: ContextVar[tuple[tuple["Cache", dict[str, Any]], ...]] = ContextVar("dbcache_overrides", default=())
+recording: ContextVar[tuple[DBCacheConfig, Callable[..., Steering]] | None] = ContextVar("dbcache_run", default=None)
 _lock = threading.RLock()
 
 
@@ -113,24 +116,33 @@ class Cache:
             yield
 
     @contextmanager
-    def request(self, steps: int | None = None, *, scheduler: Any = None) -> Iterator[None]:
+    def request(
+        self, steps: int | None = None, *, scheduler: Any = None, boundary: float | None = None
+    ) -> Iterator[None]:
         """Mark one request of this thread, in a loop of your own. Give either its `steps` or its `scheduler`.
 
-        with cache.request(steps=30):
-            for i in range(30):
-                cache.step(i)
-                ...
+            with cache.request(steps=30):
+                for i in range(30):
+                    cache.step(i)
+                    ...
+
+        Args:
+            scheduler: The loop's scheduler, or a function that gives it, if the loop may replace it.
+            boundary: The timestep below which the second expert takes over. It lets `speedup=` plan for the switch.
         """
         if (steps is None) == (scheduler is None):
             raise ValueError("cache.request needs either steps=, with cache.step(i) in the loop, or scheduler=")
+        if boundary is not None and scheduler is None:
+            raise ValueError("boundary= is a timestep, so it needs scheduler=")
+        current = scheduler if callable(scheduler) and not hasattr(scheduler, "step") else lambda: scheduler
         if scheduler is not None:
-            schedulers.check_scheduler(scheduler)
+            schedulers.check_scheduler(current())
         elif isinstance(steps, bool) or not hasattr(steps, "__index__") or operator.index(steps) < 1:  # type: ignore[arg-type]
             raise ValueError(f"steps is {steps!r}, but must be a whole number from 1")
         if not self._enabled:
             yield  # disabled: the loop runs in full
             return
-        session = Session(self._open_request, lambda: scheduler)
+        session = Session(lambda schedule: self._open_request(replace(schedule, boundary=boundary)), current)
         with routing.scope(session, self._target.models().values()):
             if steps is not None:
                 session.begin(Schedule(int(steps)))
@@ -162,7 +174,8 @@ class Cache:
         return any(_caches.get(key) is self for key in self._target.keys)
 
     def _open_request(self, schedule: Schedule) -> Request | None:
-        if request := self._target.open_request(self.config, schedule):
+        config, steering = recording.get() or (self.config, Steering)
+        if request := self._target.open_request(config, schedule, steering):
             self._thread.stats = self._latest = request.stats
         return request
 

@@ -11,9 +11,10 @@ from rich.progress import Progress
 
 from dbcache import hooks
 from dbcache.adapters.calls import check_call, replay
-from dbcache.api import target_of
+from dbcache.api import Cache, recording, target_of
 from dbcache.config import DBCacheConfig
 from dbcache.distributed import is_main
+from dbcache.engine import routing
 from dbcache.engine.budget import FEWEST_STEPS
 from dbcache.engine.recording import Miss, Recording, Run
 from dbcache.engine.steering import Steering
@@ -60,6 +61,36 @@ def calibrate(pipe: Any, calls: Sequence[Mapping[str, Any]], *, progress: bool =
     return _with_response(profile, [miss for miss in misses if miss.answers and 0 < miss.error < np.inf])
 
 
+class Calibration:
+    """Calibrates on requests that you run yourself, as in a serving stack.
+
+    profile = Calibration(cache).add(lambda: generate(prompt, seed=0))
+    """
+
+    def __init__(self, cache: Cache) -> None:
+        self._target = cache._target
+        self._references: list[Run] = []
+        self._misses: list[Miss] = []
+
+    def add(self, generate: Callable[[], Any]) -> Profile:
+        """The profile of all requests so far. `generate` runs five times from one noise, and uncached the last time."""
+
+        def record(speedup: float) -> Run:
+            run = Run()
+            with routing.setting(recording, (DBCacheConfig(speedup=speedup), functools.partial(Recording, run))):
+                generate()
+            if run.result is None:
+                raise ValueError("calibration needs a whole loop of several steps through the request's scheduler")
+            return run
+
+        trials = [record(speedup) for speedup in _TRIAL_SPEEDUPS]
+        self._references.append(record(1).checked())
+        misses = map(self._references[-1].miss_of, trials)
+        self._misses += [miss for miss in misses if miss.answers and 0 < miss.error < np.inf]
+        profile = _with_response(_with_motion(self._target, self._references), self._misses)
+        return next(iter(self._target.ranks().gather(profile).values()))  # ranks may hold different shards
+
+
 def run_with(
     target: Target, call: Mapping[str, Any], config: DBCacheConfig, steering: Callable[..., Steering], seed: int = 0
 ) -> Any:
@@ -94,7 +125,7 @@ def _with_motion(target: Target, runs: list[Run]) -> Profile:
     ]
     return Profile(
         experts=tuple(target.identities().items()),
-        scheduler=type(target.pipe.scheduler).__name__,
+        scheduler=type(first.schedule.scheduler).__name__,
         levels=first.sampler.level.tolist(),
         switch=first.switch,
         gram=np.average(grams, axis=0, weights=[1 / bending_of(gram) for gram in grams]).tolist(),

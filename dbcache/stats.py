@@ -50,6 +50,21 @@ class Stats:
         decisions = [asdict(decision) | {"reason": decision.reason.value} for decision in self.decisions]
         return asdict(self) | {"decisions": decisions}
 
+    @property
+    def summary(self) -> str:
+        """One line, for a log."""
+        skipped = sum(decision.skipped for decision in self.decisions)
+        return "; ".join(
+            [f"{self.steps} steps, {skipped} of {len(self.decisions)} calls skipped, {self._work}", *self.notes]
+        )
+
+    @property
+    def _work(self) -> str:
+        return (
+            f"{self.blocks_run} of {self.blocks_total} blocks ran "
+            f"({self.blocks_total / max(self.blocks_run, 1):.2f}x less work), {self.bytes_held / 1e6:.2f} MB held"
+        )
+
     def __str__(self) -> str:
         if not self.decisions:
             return "no request has run yet"
@@ -62,11 +77,7 @@ class Stats:
             for name, letters in rows.items()
         ]
         legend = Counter(f"{d.letter} {'skipped' if d.skipped else d.reason}" for d in self.decisions)
-        summary = (
-            f"{self.blocks_run} of {self.blocks_total} blocks ran "
-            f"({self.blocks_total / max(self.blocks_run, 1):.2f}x less work), {self.bytes_held / 1e6:.2f} MB held"
-        )
-        return "\n".join([*timeline, ", ".join(f"{key} ({n})" for key, n in legend.items()), summary, *self.notes])
+        return "\n".join([*timeline, ", ".join(f"{key} ({n})" for key, n in legend.items()), self._work, *self.notes])
 
     def why_nothing_was_skipped(self) -> str | None:
         if any(decision.skipped for decision in self.decisions):

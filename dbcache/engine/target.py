@@ -12,6 +12,7 @@ from dbcache.adapters.models import Expert, block_paths, describe, find_between,
 from dbcache.adapters.parallel import find_ranks
 from dbcache.adapters.schedulers import Schedule
 from dbcache.config import DBCacheConfig
+from dbcache.distributed import Ranks
 from dbcache.engine import routing
 from dbcache.engine.budget import BudgetRule
 from dbcache.engine.request import Request, Rule
@@ -63,6 +64,9 @@ class Target:
         models = self.models().items()
         return {name: identify(model, find_blocks(model, self._paths.get(name))) for name, model in models}
 
+    def ranks(self) -> Ranks:
+        return find_ranks(self.models().values(), self._groups)
+
     def check(self, config: DBCacheConfig) -> None:
         """Raise if a request with these settings could not run."""
         self._describe(config)
@@ -73,7 +77,7 @@ class Target:
         try:
             yield
         except (ValueError, TypeError) as error:
-            find_ranks(self.models().values(), self._groups).require_same({"an error": str(error)})
+            self.ranks().require_same({"an error": str(error)})
             raise
 
     def open_request(
@@ -82,7 +86,7 @@ class Target:
         """One step alone is a server's warm-up, and leaves no trace."""
         with self.sharing_errors():
             experts, blocks = self._describe(config)
-        ranks = find_ranks(self.models().values(), self._groups)
+        ranks = self.ranks()
         if schedule.steps <= 1:
             ranks.require_same({"the number of steps": schedule.steps, "an error": None})
             return None

@@ -11,6 +11,7 @@ logger = logging.getLogger("dbcache.settings")
 
 OURS, SGLANG = "DBCACHE_", "SGLANG_CACHE_DIT_"
 CONFIG = OURS + "CONFIG"
+CALIBRATE = OURS + "CALIBRATE"  # read by the serving stacks' plugins
 BINS = (SGLANG + "SCM_COMPUTE_BINS", SGLANG + "SCM_CACHE_BINS")
 EXPERTS = {"": "", "SECONDARY_": SECONDARY}
 SGLANG_EACH_EXPERT = {
@@ -41,7 +42,7 @@ def read_variables(environ: Mapping[str, str], source: str = "") -> Settings:
     """The settings among these variables. `source` is the `.env` file that they came from."""
     where = f" in {source}" if source else ""
     given = {key: text for key, text in environ.items() if key.startswith((OURS, SGLANG)) and unquote(text)}
-    known = [*OUR_NAMES, *SGLANG_NAMES, *BINS, CONFIG]
+    known = [*OUR_NAMES, *SGLANG_NAMES, *BINS, CONFIG, CALIBRATE]
     for key in given:
         if key not in known and not key.startswith(DMD):
             logger.warning("%s%s is not a setting, and is ignored: %s", key, where, suggest(key, known))
