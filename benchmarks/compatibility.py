@@ -86,7 +86,7 @@ class BuiltIn(DBCache):
 
 
 METHODS = {
-    "dbcache, threshold": DBCache(DBCacheConfig(threshold=1, warmup=2, max_consecutive=2)),
+    "dbcache, threshold": DBCache(dbcache.DBCacheConfig(threshold=1, warmup=2, max_consecutive=2)),
     "dbcache, speedup": DBCache(dbcache.DBCacheConfig(speedup=2)),
     "cache-dit": CacheDit(),
     "FirstBlockCache": BuiltIn(partial(diffusers.FirstBlockCacheConfig, threshold=10)),
