@@ -1,0 +1,1 @@
+"""dbcache inside other software: the plugins of serving stacks."""

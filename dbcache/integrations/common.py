@@ -1,0 +1,107 @@
+"""What the plugins of all serving stacks share. Importing this file does not import torch."""
+
+import os
+import pkgutil
+from collections.abc import Callable, Iterable, Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import Any, TypeVar
+
+import dbcache
+from dbcache.config import DBCacheConfig
+from dbcache.settings.fields import unquote
+from dbcache.settings.variables import CALIBRATE, OURS
+
+T = TypeVar("T")
+
+
+def own_variables() -> dict[str, str]:
+    """The DBCACHE_ variables that are set. With none, a plugin must change nothing."""
+    return {name: text for name, text in os.environ.items() if name.startswith(OURS) and unquote(text)}
+
+
+def own_config() -> DBCacheConfig:
+    """What the DBCACHE_ variables and the DBCACHE_CONFIG file say, without any stack's variables."""
+    return DBCacheConfig.from_env(own_variables())
+
+
+def lay_over(below: DBCacheConfig, above: DBCacheConfig) -> DBCacheConfig:
+    """`below`, but for what was given in `above`. A speedup drops the threshold rule's settings, and the reverse."""
+    if above.speedup is not None:
+        inherited = {"payback", "enabled", "profile"} & (below.model_fields_set - above.model_fields_set)
+        return above.replace(**{name: getattr(below, name) for name in inherited})
+    changes: dict[str, Any] = {name: getattr(above, name) for name in above.model_fields_set}
+    if above.secondary:
+        changes["secondary"] = {**(below.secondary or {}), **above.secondary}
+    return below.replace(**changes)
+
+
+def require_internals(distribution: str, tested: Iterable[str], names: Iterable[str]) -> None:
+    """Raise one error if any of `names`, such as "package.module:Class.method", is not in the installed stack."""
+    missing = []
+    for name in names:
+        try:
+            pkgutil.resolve_name(name)
+        except (ImportError, AttributeError) as error:
+            missing.append(f"{name} ({error})")
+    if missing:
+        raise RuntimeError(
+            f"dbcache cannot run in {distribution} {_version(distribution)}, which lacks {', '.join(missing)}. It was "
+            f"tested with {distribution} {' and '.join(tested)}: install that, or unset every DBCACHE_ variable"
+        )
+
+
+class Service:
+    """Runs a worker's requests: it logs each, and calibrates on each if DBCACHE_CALIBRATE names a file."""
+
+    def __init__(self, log: Callable[[str], None]) -> None:
+        self._log = log
+        self._profile_path = _profile_path(own_variables())
+        self._calibrations: dict[dbcache.Cache, dbcache.Calibration] = {}
+
+    @property
+    def calibrates(self) -> bool:
+        return self._profile_path is not None
+
+    def announce(self, config: DBCacheConfig) -> None:
+        """The start-up line."""
+        calibrating = f"; each request runs uncached, and calibrates {self._profile_path}" if self.calibrates else ""
+        self._log(f"dbcache takes cache-dit's place, with {config.to_python()}{calibrating}")
+
+    def run(self, cache: "dbcache.Cache", generate: Callable[[], T]) -> T:
+        """Not for warm-ups. `generate` holds the `cache.request`, and starts from the same noise at each call."""
+        if self._profile_path is None:
+            before = cache.stats
+            result = generate()
+            self._log(f"dbcache: {'a single step is never cached' if cache.stats is before else cache.stats.summary}")
+            return result
+
+        latest: list[T] = []
+
+        def generate_again() -> None:
+            latest[:] = [generate()]
+
+        if cache not in self._calibrations:
+            self._calibrations[cache] = dbcache.Calibration(cache)
+        profile = self._calibrations[cache].add(generate_again)
+        partial = self._profile_path.with_name(f"{self._profile_path.name}.{os.getpid()}")
+        profile.save(partial)
+        partial.replace(self._profile_path)  # every rank writes the same, and a reader never sees half a file
+        self._log(f"dbcache: calibrated on this request, and wrote {self._profile_path}")
+        return latest[0]
+
+
+def _profile_path(variables: Mapping[str, str]) -> Path | None:
+    if CALIBRATE not in variables:
+        return None
+    path = Path(unquote(variables[CALIBRATE])).expanduser().absolute()
+    if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        raise ValueError(f"{CALIBRATE} is {variables[CALIBRATE]!r}, but must name a file in a folder that is writable")
+    return path
+
+
+def _version(distribution: str) -> str:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return "of an unknown version"
