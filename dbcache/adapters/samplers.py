@@ -5,6 +5,7 @@ No scheduler is known by name. Its config suggests how noise and picture are mix
 
 import copy
 import inspect
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -25,7 +26,7 @@ def measure_sampler(schedule: Schedule) -> Sampler | None:
     if scheduler is None or not hasattr(scheduler, "config"):
         return None
     levels = tuple(tuple(_listed(getattr(scheduler, name, None))) for name in ("timesteps", "sigmas"))
-    settings = repr(sorted(item for item in scheduler.config.items() if not item[0].startswith("_")))
+    settings = repr(sorted(item for item in _config_of(scheduler).items() if not item[0].startswith("_")))
     key = type(scheduler), settings, levels, schedule.begin
     if key not in _measured:
         if len(_measured) >= _MOST_REMEMBERED:
@@ -76,7 +77,7 @@ def _measure(schedule: Schedule) -> Sampler | None:
 
 
 def _read_config(schedule: Schedule) -> Sampler:
-    scheduler, config = schedule.scheduler, schedule.scheduler.config
+    scheduler, config = schedule.scheduler, _config_of(schedule.scheduler)
     steps = slice(schedule.begin, schedule.begin + schedule.steps)
     sigmas = _listed(getattr(scheduler, "sigmas", None))
     sigma = np.array(sigmas if len(sigmas) <= len(scheduler.timesteps) + 1 else [])[steps]
@@ -116,6 +117,12 @@ def _run(schedule: Schedule, sampler: Sampler, start: Array, clean: Array) -> Ar
         output = (predictions[step] - sampler.from_sample[step] * samples[-1]) / sampler.from_output[step]
         samples.append(scheduler.step(output, timestep, samples[-1], return_dict=False, **options)[0])
     return torch.cat(samples).flatten(1).double().numpy()
+
+
+def _config_of(scheduler: Any) -> Mapping[str, Any]:
+    """A serving stack's scheduler may keep its config in a plain object."""
+    config = scheduler.config
+    return config if isinstance(config, Mapping) else getattr(config, "__dict__", {})
 
 
 def _listed(values: Any) -> list[Any]:

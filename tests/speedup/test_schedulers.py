@@ -1,5 +1,7 @@
 """Steering on each kind of scheduler, with a denoiser that is exact for a known distribution."""
 
+from types import SimpleNamespace
+
 import diffusers
 import pytest
 import torch
@@ -102,3 +104,15 @@ def test_measuring_a_scheduler_draws_no_random_numbers_and_leaves_it_as_it_was()
     assert measure_sampler(Schedule(17, scheduler)).stochastic
     assert torch.equal(torch.get_rng_state(), state)
     assert scheduler.step_index is None
+
+
+def test_a_config_may_be_a_plain_object():
+    class Euler:
+        config = SimpleNamespace(num_train_timesteps=1000)
+        sigmas = torch.linspace(1, 0, 9)
+        timesteps = 1000 * sigmas[:-1]
+
+        def step(self, model_output, timestep, sample, return_dict=False):
+            return (sample - model_output / 8,)
+
+    assert measure_sampler(Schedule(8, Euler())).path is not None
