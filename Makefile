@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 OLD := $(VENV)-oldest
-INSTALL := -m pip install --quiet --constraint constraints.txt
+INSTALL := -m pip install --constraint constraints.txt
 
 # Tests run in two processes of one thread each: the models are too small to gain from more.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile
@@ -27,27 +27,21 @@ test-all: test test-oldest
 test-oldest: $(OLD)/.installed
 	OMP_NUM_THREADS=1 $(OLD)/bin/python -m pytest -q -m "not slow" tests/core tests/speedup
 
-# Rewrites every figure and plot in the docs. It takes about two hours, downloads one small model, and resumes from out/.
+# Rewrites the docs' figures. `make bench PARTS=speedup` runs one part: see benchmarks/__main__.py.
 bench: $(VENV)/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.suite
-	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.ablation
-	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.schedulers
-	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.outside
-	$(BIN)/python -m benchmarks.full_size
-	$(BIN)/python -m benchmarks.compatibility
-	$(BIN)/dbcache demo --out docs/img
-	$(BIN)/python -m pytest -q benchmarks --update-docs
+	$(BIN)/python -m benchmarks $(PARTS)
 
 $(VENV)/.installed: pyproject.toml constraints.txt
+	@echo "Installing into $(VENV). The first time takes a few minutes, mostly for torch."
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python $(INSTALL) --editable .
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed
-	$(BIN)/python $(INSTALL) --editable ".[dev]"
+	$(BIN)/python $(INSTALL) --quiet --editable ".[dev]"
 	touch $@
 
 $(OLD)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(OLD)
-	$(OLD)/bin/python $(INSTALL) --editable ".[peers]" diffusers==0.37.1 ftfy hypothesis pytest pytest-timeout
+	$(OLD)/bin/python $(INSTALL) --quiet --editable ".[peers]" diffusers==0.37.1 ftfy hypothesis pytest pytest-timeout
 	touch $@

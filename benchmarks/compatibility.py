@@ -1,6 +1,4 @@
-"""Run everyday situations under each cache, and rewrite the table in docs/comparison.md.
-
-    python -m benchmarks.compatibility
+"""Run everyday situations under each cache.
 
 Each cell runs in a process of its own, on tiny real pipelines, with settings that make the cache skip whatever
 it measures. Results are compared with those of the same cache, freshly enabled, so no quality is judged.
@@ -12,7 +10,6 @@ import multiprocessing
 import warnings
 from contextlib import ExitStack
 from functools import partial
-from importlib.metadata import version
 
 import cache_dit
 import diffusers
@@ -20,30 +17,32 @@ import torch
 
 import dbcache
 from benchmarks import situations
-from benchmarks.pages import DOCS, markdown, rewrite
+from benchmarks.pages import markdown
 from benchmarks.situations import Fault
+from dbcache.bench.methods import Generation
 from dbcache.bench.peers import _seacache
 from subjects import builders
 
 PATIENCE = 600  # seconds for one cell
+NO_MASKS = "-"
 
 
 class DBCache:
-    each_pipeline = True  # is enabled by itself; the others are on for whatever calls the transformer
+    each_pipeline = True  # dbcache is enabled for each pipeline, and the others for each transformer
 
     def __init__(self, config=None):
         self.config = config
 
     def enable(self, pipe, guided=True, mask=None):
         if mask and self.config.speedup:
-            raise Fault("has no masks")
+            raise Fault(NO_MASKS)
         dbcache.enable_cache(pipe, self.config.replace(mask=mask, mask_policy="static") if mask else self.config)
 
     def disable(self, pipe):
         dbcache.disable_cache(pipe)
 
     def reset(self, pipe, guided=True):
-        """The surest mend between requests: off, and on with the settings for the next."""
+        """Switch the cache off, and on again with the next request's settings."""
         self.disable(pipe)
         self.enable(pipe, guided)
 
@@ -72,12 +71,10 @@ class BuiltIn(DBCache):
 
     def enable(self, pipe, guided=True, mask=None):
         if mask:
-            raise Fault("has no masks")
+            raise Fault(NO_MASKS)
         config = self.config()
         if isinstance(config, diffusers.SeaCacheConfig) and not isinstance(pipe, diffusers.WanPipeline):
-            _seacache(
-                pipe, None, ExitStack(), threshold=config.threshold, max_consecutive=2
-            )  # it must be told the step
+            _seacache(Generation(pipe, {}, None, ExitStack()), threshold=config.threshold, max_consecutive=2)
         else:
             pipe.transformer.enable_cache(config)
 
@@ -86,8 +83,8 @@ class BuiltIn(DBCache):
 
 
 METHODS = {
-    "dbcache, threshold": DBCache(dbcache.DBCacheConfig(threshold=1, warmup=2, max_consecutive=2)),
-    "dbcache, speedup": DBCache(dbcache.DBCacheConfig(speedup=2)),
+    "threshold rule": DBCache(dbcache.DBCacheConfig(threshold=1, warmup=2, max_consecutive=2)),
+    "`speedup=`": DBCache(dbcache.DBCacheConfig(speedup=2)),
     "cache-dit": CacheDit(),
     "FirstBlockCache": BuiltIn(partial(diffusers.FirstBlockCacheConfig, threshold=10)),
     "TaylorSeer": BuiltIn(
@@ -111,7 +108,7 @@ def attempt(situation, name, resets):
         return str(fault)
     except Exception as error:
         print(f"  {name}: {type(error).__name__}: {str(error)[:160]!r}", flush=True)
-        return f"`{type(error).__name__}`"
+        return "raises"
     return "yes"
 
 
@@ -121,12 +118,12 @@ def cell(situation, name):
             return pool.apply_async(attempt, (situation, name, resets)).get(PATIENCE)
 
     outcome = isolated(resets=False)
-    if outcome not in ("yes", "has no masks") and isolated(resets=True) == "yes":
-        return f"with a reset; else {outcome}"
+    if outcome not in ("yes", NO_MASKS) and isolated(resets=True) == "yes":
+        return "reset"
     return outcome
 
 
-def main():
+def sections():
     torch.set_num_threads(1)  # a forked process cannot use its parent's threads
     logging.disable(logging.ERROR)
     warnings.simplefilter("ignore")
@@ -135,12 +132,7 @@ def main():
     table = []
     for situation in situations.ALL:
         row = {"situation": situation.__doc__} | {name: cell(situation, name) for name in METHODS}
-        print(" | ".join(row.values()), flush=True)
+        print("compatibility:", " | ".join(row.values()), flush=True)
         table.append(row)
-    gc.unfreeze()
-    versions = ", ".join(f"{name} {version(name)}" for name in ("cache-dit", "diffusers", "torch"))
-    rewrite(DOCS / "comparison.md", {"compatibility": f"{markdown(table)}\n\nRun on a CPU with {versions}."})
-
-
-if __name__ == "__main__":
-    main()
+    differing = [row for row in table if any(row[name] not in ("yes", NO_MASKS) for name in METHODS)]
+    return {"compatibility": markdown(differing)}

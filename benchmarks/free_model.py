@@ -51,9 +51,9 @@ def activations(shape, dtype, device, count=5):
 
 
 @contextlib.contextmanager
-def under_dbcache(model, steps, warmup=1, max_consecutive=None):
+def under_dbcache(model, steps, warmup=1):
     """Give a function that runs the next step of one request."""
-    config = dbcache.DBCacheConfig(threshold=0.24, warmup=warmup, max_consecutive=max_consecutive)
+    config = dbcache.DBCacheConfig(threshold=0.24, warmup=warmup, max_consecutive=None)
     cache = dbcache.enable_cache(model, config, blocks=model.blocks)
     indices = iter(range(steps))
 

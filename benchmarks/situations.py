@@ -69,7 +69,7 @@ def other_request(method, reset):
 
 
 def dead_request(method, reset):
-    """The request after one that raised midway"""
+    """After a request that raised"""
 
     def die(pipe, step, timestep, tensors):
         if step == 4:
@@ -93,7 +93,7 @@ def guidance_off(method, reset):
 
 @torch.no_grad()
 def bare_call(method, reset):
-    """A bare call of the transformer, as a warm-up"""
+    """After a bare transformer call"""
     expected, (pipe, call) = baseline(method), wan(method)
     with pipe.transformer.cache_context("cond"):
         pipe.transformer(noise(1, 16, 2, 4, 4, seed=8), torch.tensor([999]), call["prompt_embeds"])
@@ -102,7 +102,7 @@ def bare_call(method, reset):
 
 
 def controlnet(method, reset):
-    """ControlNet is applied once on a skipped step"""
+    """ControlNet on skipped steps"""
     pipe, call = builders.flux_controlnet(layers=6)
     inputs, outputs = [], []
     with pipe.transformer.register_forward_hook(lambda model, args, output: outputs.append(output[0])):
@@ -136,7 +136,7 @@ def image_to_image(method, reset):
 
 
 def model_offload(method, reset):
-    """Model offload, then the cache: the second request"""
+    """Model offload, then the cache"""
     expected, (pipe, call) = baseline(method), wan()
     pipe.enable_model_cpu_offload(device="cpu")
     method.enable(pipe)
@@ -146,7 +146,7 @@ def model_offload(method, reset):
 
 
 def offload_after(method, reset):
-    """The cache, then model offload: the second request"""
+    """The cache, then model offload"""
     expected, (pipe, call) = baseline(method), wan(method)
     pipe.enable_model_cpu_offload(device="cpu")
     run(pipe, call)
@@ -167,7 +167,7 @@ def one_graph_a_block(method, reset):
 
 
 def sibling(method, reset):
-    """A `from_pipe` pipeline is cached without being enabled itself"""
+    """`from_pipe` inherits the cache"""
     expected, (pipe, call) = baseline(method), wan(method)
     other = type(pipe).from_pipe(pipe)
     other.set_progress_bar_config(disable=True)
@@ -175,7 +175,7 @@ def sibling(method, reset):
 
 
 def two_pipelines(method, reset):
-    """Two pipelines of a class; one is disabled"""
+    """Disabling one of two pipelines"""
     expected, (one, call), (other, _) = baseline(method), wan(method), wan(method)
     method.disable(one)
     reset(other)
@@ -184,7 +184,7 @@ def two_pipelines(method, reset):
 
 
 def threads(method, reset):
-    """Two threads on one transformer"""
+    """Two threads, one transformer"""
     changes = [{"latents": noise(1, 16, 2, 4, 4, seed=seed)} for seed in range(2)]
     expected, (pipe, call) = [baseline(method, **own) for own in changes], wan(method)
     other = copy.copy(pipe)
@@ -227,12 +227,12 @@ def _runs_its_own_weights(method, duplicate):
 
 
 def deep_copy(method, reset):
-    """A `deepcopy` runs its own weights"""
+    """`deepcopy`"""
     _runs_its_own_weights(method, copy.deepcopy)
 
 
 def pickled(method, reset):
-    """A pickled pipeline runs its own weights"""
+    """Pickling"""
     _runs_its_own_weights(method, lambda pipe: pickle.loads(pickle.dumps(pipe)))
 
 

@@ -6,9 +6,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from dbcache.bench.results import DBCACHE, Results, Row
+from dbcache.bench.results import Results, Row
 
-Metric = Literal["psnr", "ssim"]
 Axis = Literal["counted", "wall-clock"]
 
 
@@ -18,11 +17,11 @@ class Point(NamedTuple):
     row: Row
 
 
-def points(rows: Iterable[Row], metric: Metric = "psnr", axis: Axis = "counted") -> list[Point]:
+def points(rows: Iterable[Row], metric: str = "psnr", axis: Axis = "counted") -> list[Point]:
     """The rows that skipped something, and have a speedup on this axis."""
     found = []
     for row in rows:
-        if row.status == "ok" and (quality := row.quality):
+        if row.status == "ok" and (quality := row.quality) and getattr(quality, metric) is not None:
             if axis == "counted":
                 found.append(Point(quality.counted_speedup, getattr(quality, metric), row))
             elif speed := row.speed:
@@ -30,11 +29,11 @@ def points(rows: Iterable[Row], metric: Metric = "psnr", axis: Axis = "counted")
     return found
 
 
-def envelope(candidates: Iterable[Point]) -> list[Point]:
-    """The points that no other matches in both speed and quality, slowest first."""
+def envelope(candidates: Iterable[Point], sign: int = 1) -> list[Point]:
+    """The Pareto front of speed and quality, slowest first. `sign` is -1 where a lower value is better."""
     kept: list[Point] = []
-    for point in sorted(candidates, key=lambda point: (-point.speedup, -point.value)):
-        if not kept or point.value > kept[-1].value:
+    for point in sorted(candidates, key=lambda point: (-point.speedup, -sign * point.value)):
+        if not kept or sign * point.value > sign * kept[-1].value:
             kept.append(point)
     return kept[::-1]
 
@@ -48,7 +47,7 @@ def value_at(line: list[Point], speedup: float) -> float | None:
 
 
 def peers_at(
-    results: Results, speedup: float, metric: Metric = "psnr", *, default_warmup: bool = False
+    results: Results, speedup: float, metric: str = "psnr", *, default_warmup: bool = False
 ) -> dict[str, float]:
     """Each peer's best at a counted speedup, if it gets there. `default_warmup` leaves out shorter ones."""
     values = {}
@@ -60,7 +59,7 @@ def peers_at(
 
 
 def best_peer(
-    results: Results, speedup: float, metric: Metric = "psnr", *, default_warmup: bool = False
+    results: Results, speedup: float, metric: str = "psnr", *, default_warmup: bool = False
 ) -> tuple[str, float] | None:
     """The best peer at a counted speedup, and its score."""
     values = peers_at(results, speedup, metric, default_warmup=default_warmup)
@@ -74,9 +73,3 @@ def lead_over_peers(results: Results, row: Row) -> float | None:
         if peer and any(point.speedup <= speedup for point in points(results.of(peer[0]))):
             return psnr - peer[1]
     return None
-
-
-def fastest_at_gate(results: Results) -> Row | None:
-    """The dbcache config that passes the gate on every call, and runs the least work."""
-    passing = [point for point in points(results.of(DBCACHE)) if point.row.passes()]
-    return max(passing, key=lambda point: (point.speedup, point.value)).row if passing else None

@@ -60,7 +60,7 @@ def _score(a: Path, b: Path) -> Score:
 
 
 def _files(folder: Path) -> list[Path]:
-    """In the order that people count: frame2 comes before frame10."""
+    """In natural order: frame2 comes before frame10."""
     files = [p for p in folder.iterdir() if p.suffix.lower() in IMAGES + VIDEOS and p.name[0] != "."]
     if not files:
         raise ValueError(f"{folder} holds no images or videos")
@@ -68,7 +68,7 @@ def _files(folder: Path) -> list[Path]:
 
 
 def _by_name(folder: Path) -> dict[str, Path]:
-    """Without the suffix where that is clear, so that a PNG pairs with its JPEG."""
+    """Keyed by stem where stems are unique, so that a PNG pairs with its JPEG."""
     files = _files(folder)
     stems = {path.stem: path for path in files}
     return stems if len(stems) == len(files) else {path.name: path for path in files}

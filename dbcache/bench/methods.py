@@ -1,4 +1,4 @@
-"""A setting is one way to run the pipeline. It is put on for one generation, and leaves no trace."""
+"""The settings under which a pipeline is measured. Each is applied for one generation, and then removed."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -7,7 +7,7 @@ from typing import Any
 
 from dbcache.api import disable_cache, enable_cache
 from dbcache.bench.pipelines import Call
-from dbcache.bench.results import DBCACHE, UNCACHED, Row, Work, digest
+from dbcache.bench.results import DBCACHE, FEWER_STEPS, UNCACHED, Row, Work, digest
 from dbcache.config import DBCacheConfig
 
 Configs = Sequence[DBCacheConfig | Mapping[str, Any]]
@@ -24,41 +24,45 @@ LADDER: Configs = (
 
 
 @dataclass(frozen=True)
+class Generation:
+    """One call of a pipeline. `loop` is what it ran uncached, and `cleanup` closes when it ends."""
+
+    pipe: Any
+    call: dict[str, Any]
+    loop: Work
+    cleanup: ExitStack
+
+
+@dataclass(frozen=True)
 class Setting:
-    """`install(pipe, the uncached loop, stack)` turns a cache on, and leaves its removal on the stack."""
+    """`install` turns a cache on or changes the call. For dbcache it returns the cache's handle."""
 
     method: str
     name: str
-    install: Callable[[Any, Work, ExitStack], Any] | None = None
+    install: Callable[[Generation], Any]
     default_warmup: bool = True
-    fewer_steps: float = 1
     config: DBCacheConfig | None = None
 
     def new_row(self) -> Row:
-        row = Row(method=self.method, name=self.name, default_warmup=self.default_warmup)
-        if self.config is not None:
-            row.python, row.environment = self.config.to_python(), self.config.to_env()
-        return row
+        return Row(method=self.method, name=self.name, default_warmup=self.default_warmup)
 
     @contextmanager
-    def applied(self, pipe: Any, call: Call, loop: Work) -> Iterator[tuple[Call, Any]]:
+    def applied(self, pipe: Any, call: Call, loop: Work | None = None) -> Iterator[tuple[Call, Any]]:
         """The call to make, and the cache's handle if it has one."""
-        if self.fewer_steps != 1:
-            steps = call.get("num_inference_steps") or len(loop.per_step)
-            call = {**call, "num_inference_steps": max(1, round(steps / self.fewer_steps))}
-        with ExitStack() as stack:
-            yield call, self.install(pipe, loop, stack) if self.install else None
+        with ExitStack() as cleanup:
+            generation = Generation(pipe, dict(call), loop or Work(per_step=[], steps={}, passes=0), cleanup)
+            yield generation.call, self.install(generation)
 
 
-BASELINE = Setting(UNCACHED, "")
+BASELINE = Setting(UNCACHED, "", lambda _: None)
 
 
 def ours(given: DBCacheConfig | Mapping[str, Any]) -> Setting:
     config = DBCacheConfig.model_validate(given)
 
-    def install(pipe: Any, loop: Work, stack: ExitStack) -> Any:
-        cache = enable_cache(pipe, config)
-        stack.callback(disable_cache, pipe)
+    def install(generation: Generation) -> Any:
+        cache = enable_cache(generation.pipe, config)
+        generation.cleanup.callback(disable_cache, generation.pipe)
         return cache
 
     words = {name.removeprefix("DBCACHE_").lower(): value for name, value in config.to_env().items()}
@@ -66,3 +70,11 @@ def ours(given: DBCacheConfig | Mapping[str, Any]) -> Setting:
         words["profile"] = digest(config.profile.model_dump_json().encode())[:6]
     name = " ".join(f"{name}={value}" for name, value in words.items())
     return Setting(DBCACHE, name or "defaults", install, config=config)
+
+
+def fewer_steps(factor: float) -> Setting:
+    def install(generation: Generation) -> None:
+        steps = generation.call.get("num_inference_steps") or len(generation.loop.per_step)
+        generation.call["num_inference_steps"] = max(1, round(steps / factor))
+
+    return Setting(FEWER_STEPS, f"steps/{factor:g}", install)

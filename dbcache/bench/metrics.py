@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 Array = NDArray[np.floating[Any]]
 
-IDENTICAL = 100.0  # the PSNR of equal pictures: JSON has no infinity, and no mean survives one
+IDENTICAL = 100.0  # the PSNR of equal pictures: infinity fits neither JSON nor a mean
 
 
 class Score(BaseModel):
@@ -43,7 +43,7 @@ def ssim(a: ArrayLike, b: ArrayLike) -> float:
 
 
 def score(reference: Iterable[ArrayLike], frames: Iterable[ArrayLike]) -> Score:
-    """Score a clip one frame at a time, so that its length costs no memory."""
+    """Score a clip one frame at a time, so that memory does not grow with its length."""
     squared, similar, changes = [], [], []
     previous = None
     for index, (a, b) in enumerate(zip_longest(reference, frames)):

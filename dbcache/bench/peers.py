@@ -4,7 +4,6 @@ import logging
 import math
 import re
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -12,8 +11,7 @@ from typing import Any
 import torch
 
 from dbcache.adapters.models import find_blocks, find_experts
-from dbcache.bench.methods import Setting
-from dbcache.bench.results import Work
+from dbcache.bench.methods import Generation, Setting, fewer_steps
 from dbcache.bench.ulysses import world_size
 
 
@@ -28,7 +26,7 @@ def sweep(quick: bool = False) -> list[Setting]:
 
 def _settings() -> Iterator[Setting]:
     for factor in (1.5, 2, 2.5, 3, 3.5, 4, 5):
-        yield Setting("fewer steps", f"steps/{factor}", fewer_steps=factor)
+        yield fewer_steps(factor)
 
     # Warm-up 8 is cache-dit's default, and 4 the serving stacks'.
     options: Any
@@ -75,9 +73,7 @@ def _setting(method: str, install: Callable[..., None], default: bool = True, **
 
 
 def _cache_dit(
-    pipe: Any,
-    loop: Work,
-    stack: ExitStack,
+    generation: Generation,
     *,
     warmup: int,
     fn: int = 1,
@@ -90,19 +86,20 @@ def _cache_dit(
     """`mask` is one of its presets, and `every` an even mask that computes the last step; both are static."""
     import cache_dit
 
-    _isolate(pipe, stack)
-    # It patches the pipeline's class, and knows a model by that class's name: give it a class of its own.
+    pipe, loop = generation.pipe, generation.loop
+    _isolate(generation)
+    # cache-dit patches the pipeline's class and picks its adapter by the class's name, so it gets a subclass.
     original = type(pipe)
     name = next(cls.__name__ for cls in original.__mro__ if cls.__module__.startswith("diffusers."))
     pipe.__class__ = type(name, (original,), {})
-    stack.callback(setattr, pipe, "__class__", original)
+    generation.cleanup.callback(setattr, pipe, "__class__", original)
 
     total = len(loop.per_step)
     whole = cache_dit.steps_mask(total_steps=total, mask_policy=mask) if mask else None
     configs, start = [], 0
     for index, steps in enumerate(loop.steps.values()):
         warm = warmup if index == 0 or fn > 1 else min(warmup, 2)  # as the serving stacks set a second expert
-        # It reads a mask from the start for each expert, so each gets its own part.
+        # cache-dit reads a mask from its start for each expert, so each gets its own part.
         part = [1, *whole[start + 1 : start + steps]] if whole else None
         if every:
             part = [int(step < warm or (step - warm + 1) % every == 0) for step in range(steps)]
@@ -127,25 +124,25 @@ def _cache_dit(
     )
 
 
-def _first_block(pipe: Any, loop: Work, stack: ExitStack, *, threshold: float) -> None:
+def _first_block(generation: Generation, *, threshold: float) -> None:
     from diffusers import FirstBlockCacheConfig
 
     if world_size() > 1:
         raise ValueError("each rank would decide on its own shard, and the ranks could hang")
-    _enable(pipe, stack, lambda _: FirstBlockCacheConfig(threshold=threshold))
+    _enable(generation, lambda _: FirstBlockCacheConfig(threshold=threshold))
 
 
 def _taylorseer(
-    pipe: Any, loop: Work, stack: ExitStack, *, warmup: int, span: str, interval: int, order: int = 1, tail: int = 0
+    generation: Generation, *, warmup: int, span: str, interval: int, order: int = 1, tail: int = 0
 ) -> None:
-    """It forecasts the last block's output ("blocks") or the model's ("lite"), and skips every block.
+    """Forecast the last block's output ("blocks") or the model's ("lite"), and compute the last `tail` steps.
 
-    As shipped it forecasts the attention layers alone, which saves less than half of the work. The last
-    `tail` steps compute.
+    By default TaylorSeer forecasts only the attention layers, which saves less than half of the work.
     """
     from diffusers import TaylorSeerCacheConfig
 
-    last, steps = list(loop.steps.items())[-1]
+    pipe = generation.pipe
+    last, steps = list(generation.loop.steps.items())[-1]
 
     def config(expert: Any) -> Any:
         names = {module: re.escape(name) for name, module in expert.named_modules()}
@@ -163,18 +160,18 @@ def _taylorseer(
 
     if span == "lite" and not all(hasattr(expert, "proj_out") for expert in find_experts(pipe).values()):
         raise ValueError("its lite mode needs a proj_out layer")
-    _enable(pipe, stack, config)
+    _enable(generation, config)
 
 
-def _seacache(pipe: Any, loop: Work, stack: ExitStack, *, threshold: float, max_consecutive: int) -> None:
-    """It needs the step and the latents, which diffusers gives it for few models."""
+def _seacache(generation: Generation, *, threshold: float, max_consecutive: int) -> None:
+    """SeaCache needs the step and the latents, which few of diffusers' pipelines pass, so they are passed here."""
     from diffusers import SeaCacheConfig
 
     config = SeaCacheConfig(threshold, max_consecutive_cached=max_consecutive, raw_vision_callback=_latents)
-    experts = _enable(pipe, stack, lambda _: config)
+    experts = _enable(generation, lambda _: config)
 
     def with_step(context: Callable[..., Any], name: str, **given: Any) -> Any:
-        scheduler = pipe.scheduler
+        scheduler = generation.pipe.scheduler
         step = scheduler.step_index or scheduler.begin_index or 0
         where = {"step_index": step, "sigma": float(scheduler.sigmas[step])}
         return context(name, **where | {"num_inference_steps": len(scheduler.timesteps)} | given)
@@ -194,22 +191,23 @@ def _latents(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[
     return list(latents.unsqueeze(2) if latents.ndim == 4 else latents[:, :channels])
 
 
-def _enable(pipe: Any, stack: ExitStack, config: Callable[[Any], Any]) -> list[Any]:
-    _isolate(pipe, stack)
-    experts: list[Any] = list(find_experts(pipe).values())
+def _enable(generation: Generation, config: Callable[[Any], Any]) -> list[Any]:
+    _isolate(generation)
+    experts: list[Any] = list(find_experts(generation.pipe).values())
     for expert in experts:
         expert.enable_cache(config(expert))
-        stack.callback(expert.disable_cache)
+        generation.cleanup.callback(expert.disable_cache)
     return experts
 
 
-def _isolate(pipe: Any, stack: ExitStack) -> None:
-    """Mute a peer's logging, and later put back each attribute: its own removal leaves some behind."""
+def _isolate(generation: Generation) -> None:
+    """Mute a peer's logging, and restore every attribute afterwards, since disabling a peer leaves some behind."""
+    pipe, stack = generation.pipe, generation.cleanup
     stack.callback(logging.disable, logging.root.manager.disable)
     logging.disable(logging.WARNING)
     parts = [part for part in pipe.components.values() if isinstance(part, torch.nn.Module)]
     modules = [module for part in parts for module in part.modules()]
-    # The order of children counts too: cache-dit changes it, and diffusers' caches then misread FLUX.
+    # cache-dit also reorders child modules, after which diffusers' caches take FLUX's blocks in the wrong order.
     for table in (vars(pipe), *map(vars, modules), *(module._modules for module in modules)):
         stack.callback(table.update, dict(table))
         stack.callback(table.clear)

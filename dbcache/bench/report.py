@@ -1,7 +1,6 @@
 """report.html: one page that needs no other file, no script and no network."""
 
 import base64
-import shlex
 from pathlib import Path
 
 import jinja2
@@ -9,33 +8,36 @@ import numpy as np
 from PIL import Image
 
 from dbcache.bench import plot, tables
-from dbcache.bench.frontier import Axis, Metric
+from dbcache.bench.floor import LABELS
+from dbcache.bench.frontier import Axis, points
 from dbcache.bench.metrics import Array
-from dbcache.bench.results import UNCACHED, Results, Row, Work
+from dbcache.bench.results import DBCACHE, UNCACHED, Results, Row, Work
 
-GAIN = 8  # the difference is too faint to see as it is
-PREVIEW_SIDE, PREVIEW_FRAMES = 320, 41
+GAIN = 8  # amplifies the difference, which is otherwise too faint to see
+PREVIEW_SIDE, PREVIEW_FRAMES = 512, 41
 
 
 def write(results: Results, out: Path) -> None:
-    def preview(row: Row) -> str | None:
-        path = preview_file(results, out, row)
+    def preview(row: Row, index: int) -> str | None:
+        path = preview_file(results, out, row, index)
         return base64.b64encode(path.read_bytes()).decode() if path.exists() else None
 
-    axes: list[Axis] = ["counted"]
-    if any(row.speed for row in results.rows):
-        axes.insert(0, "wall-clock")
-    metrics: dict[Metric, str] = {"psnr": "PSNR, dB", "ssim": "SSIM"}
-    panels = [plot.panel(results, metric, axis, name) for metric, name in metrics.items() for axis in axes]
+    axes: list[Axis] = ["counted", "wall-clock"] if any(row.speed for row in results.rows) else ["counted"]
+    panels = [
+        plot.Panel(f"The worst call's {LABELS[metric]}", results.rows, f"worst_{metric}", axis, limit)
+        for metric, limit in results.floor.limits.items()
+        for axis in axes
+    ]
+    closest = max(points(results.of(DBCACHE), "worst_psnr"), key=lambda point: point.value, default=None)
     notable = tables.notable(results)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("dbcache.bench", "."), autoescape=True, undefined=jinja2.StrictUndefined
     )
-    environment.filters["shell"] = shlex.quote
     page = environment.get_template("report.html.j2").render(
         results=results,
         tables=tables,
-        figure=plot.figure(panels, results.rows),
+        lead=results.recommendation or (closest and closest.row),
+        figure=base64.b64encode(plot.svg(panels).encode()).decode(),
         notable=notable,
         rest=[row for row in results.rows if row not in notable and row.method != UNCACHED],
         preview=preview,
@@ -52,8 +54,9 @@ def timeline(work: Work, uncached: Work) -> str:
     return f"{marks}\n# computed   + partly   . skipped"
 
 
-def preview_file(results: Results, out: Path, row: Row) -> Path:
-    return results.frames_file(out, tables.title(row), ".webp")
+def preview_file(results: Results, out: Path, row: Row, index: int) -> Path:
+    name = f"{row.title} {index}" if index else row.title  # version 1 stored only the first call's, under this name
+    return results.frames_file(out, name, ".webp")
 
 
 def save_preview(path: Path, reference: Array, frames: Array) -> None:
@@ -66,6 +69,5 @@ def save_preview(path: Path, reference: Array, frames: Array) -> None:
         strip = np.concatenate([a, b, np.minimum(np.abs(a - b) * GAIN, 1)], axis=1)
         image = Image.fromarray((strip * 255).round().astype(np.uint8).squeeze())
         images.append(image.resize((round(3 * width * scale), round(height * scale))))
-    # Compression would swamp the differences in a small picture.
-    lossless = max(height, width) <= 128
+    lossless = max(height, width) <= 128  # compression errors would hide the differences in a small picture
     images[0].save(path, save_all=True, append_images=images[1:], duration=120, lossless=lossless, method=0)

@@ -1,16 +1,17 @@
 """The contents of results.json: what was measured, and the summaries that follow from it."""
 
 import hashlib
+from collections.abc import Iterable
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, computed_field
 
+from dbcache.bench.floor import DEFAULT_FLOOR, SIGNS, Floor
 from dbcache.bench.metrics import Score
 
-UNCACHED, DBCACHE = "uncached", "dbcache"
-GATE_PSNR, GATE_SSIM = 28.0, 0.94  # where one Wan2.2 deployment calls two videos the same
+UNCACHED, DBCACHE, FEWER_STEPS = "uncached", "dbcache", "fewer steps"
 
 
 class Work(BaseModel):
@@ -72,6 +73,7 @@ class Quality(BaseModel):
     worst_frame_psnr: float
     flicker: float | None
     perceptual: float | None
+    worst_perceptual: float | None
     cache_bytes: int | None
 
 
@@ -125,6 +127,7 @@ class Row(BaseModel):
             worst_frame_psnr=min(known("worst_frame_psnr")),
             flicker=fmean(known("flicker")) if known("flicker") else None,
             perceptual=fmean(known("perceptual")) if known("perceptual") else None,
+            worst_perceptual=max(known("perceptual"), default=None),
             cache_bytes=max(known("cache_bytes"), default=None),
         )
 
@@ -141,16 +144,30 @@ class Row(BaseModel):
             peak_bytes=max(each.peak_bytes or 0 for each in rounds) or None,
         )
 
-    def passes(self, min_psnr: float | None = GATE_PSNR, min_ssim: float | None = GATE_SSIM) -> bool:
-        """Whether every call holds both floors."""
-        if (quality := self.quality) is None:
-            return False
-        floors = ((quality.worst_psnr, min_psnr), (quality.worst_ssim, min_ssim))
-        return all(floor is None or value >= floor for value, floor in floors)
+    @property
+    def title(self) -> str:
+        return f"{self.method} {self.name}".strip()
+
+    def holds(self, floor: Floor) -> bool:
+        """Whether every call ran, and none breaks a limit."""
+        return self.quality is not None and not any(map(floor.misses, self.samples.values()))
+
+    def passes(self, min_psnr: float | None = DEFAULT_FLOOR.psnr, min_ssim: float | None = DEFAULT_FLOOR.ssim) -> bool:
+        return self.holds(Floor(psnr=min_psnr, ssim=min_ssim))
+
+    def worst_first(self, floor: Floor) -> list[int]:
+        """The calls' indices, by the number of limits that they break and then by the floor's first metric."""
+        metric = next(iter(floor.limits), "psnr")
+
+        def merit(index: int) -> tuple[int, float]:
+            sample = self.samples[index]
+            return -len(floor.misses(sample)), SIGNS[metric] * (getattr(sample, metric) or 0)
+
+        return sorted(self.samples, key=merit)
 
 
 class Results(BaseModel):
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     model: dict[str, str]
     calls: list[dict[str, Any]]
     packages: dict[str, str]
@@ -158,13 +175,19 @@ class Results(BaseModel):
     code: str  # a digest of the cache's source
     loops: dict[int, Work] = {}  # of each call, uncached
     rows: list[Row] = []
+    floor: Floor = DEFAULT_FLOOR
+    recommended: str | None = None  # the name of a dbcache row
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
-        return cls.model_validate_json(Path(path).read_bytes())
+        results = cls.model_validate_json(Path(path).read_bytes())
+        if results.version == 1:  # it had the default floor, and stored no recommendation
+            best = results.fastest(results.of(DBCACHE))
+            results.version, results.recommended = 2, best.name if best else None
+        return results
 
     def save(self, path: Path) -> None:
-        """An interruption leaves the old file or the new one, never half of one."""
+        """Replace the file atomically."""
         partial = path.with_suffix(".partial")
         partial.write_text(self.model_dump_json(indent=1), encoding="utf-8")
         partial.replace(path)
@@ -179,12 +202,23 @@ class Results(BaseModel):
     def peers(self) -> list[str]:
         return list(dict.fromkeys(row.method for row in self.rows if row.method not in (UNCACHED, DBCACHE)))
 
+    @property
+    def recommendation(self) -> Row | None:
+        return self.find(DBCACHE, self.recommended) if self.recommended else None
+
+    def fastest(self, rows: Iterable[Row]) -> Row | None:
+        """Of the rows that skip work and hold the floor, the one with the highest counted speedup."""
+        held = [(row.quality, row) for row in rows if row.quality and row.status == "ok" and row.holds(self.floor)]
+        return max(held, key=lambda pair: (pair[0].counted_speedup, pair[0].psnr))[1] if held else None
+
     def label(self, index: int) -> str:
-        """A call's prompt, where it has one."""
-        return str(self.calls[index].get("prompt", f"call {index + 1}"))
+        """A call's number, prompt and seed."""
+        call = self.calls[index]
+        seed = f" ({call['generator']})" if str(call.get("generator")).startswith("seed") else ""
+        return f"{index + 1}. {call.get('prompt') or 'no prompt'}{seed}"
 
     def frames_file(self, out: Path, name: str, suffix: str) -> Path:
-        """Where this run keeps a reference or a preview. No other run's file has the same name."""
+        """The path of a reference or a preview. Its name depends on the model and the calls."""
         run = self.model_dump_json(include={"model", "calls"}) + self.packages.get("diffusers", "")
         return out / "frames" / (digest(f"{run}{name}".encode()) + suffix)
 

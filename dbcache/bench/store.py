@@ -70,7 +70,7 @@ def describe_model(pipe: Any) -> dict[str, str]:
     parts = sorted(pipe.components.items())
     weights = [p for _, part in parts if isinstance(part, torch.nn.Module) for p in part.parameters()]
     configs = [getattr(pipe.components.get("scheduler"), "config", {}), pipe.config]
-    # Component entries and private keys say where things were loaded from, and not what they do.
+    # Component entries and private keys hold only paths and versions.
     settings = [{k: v for k, v in c.items() if k[0] != "_" and k not in pipe.components} for c in configs]
     parameters = inspect.signature(pipe.__call__).parameters
     settings.append({name: _describe(parameter.default) for name, parameter in parameters.items()})
@@ -87,7 +87,7 @@ def describe_model(pipe: Any) -> dict[str, str]:
 
 
 def _sample(weight: torch.Tensor) -> bytes:
-    """Enough to tell two checkpoints apart. Offloaded, sharded and packed weights give their shape."""
+    """A weight's first 16 values, or its shape if it is offloaded, sharded or quantized."""
     if weight.is_meta or type(weight.data) is not torch.Tensor:
         return str(weight.shape).encode()
     return weight.detach().flatten()[:16].cpu().float().numpy().tobytes()
@@ -111,12 +111,15 @@ def _describe(value: Any) -> Any:
     return getattr(value, "__qualname__", type(value).__name__)
 
 
-def _describe_hardware(pipe: Any) -> dict[str, str]:
-    processor = platform.processor() or platform.machine()
+def processor() -> str:
     with suppress(OSError):
         if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
-            processor = found[1]
-    hardware = {"cpu": processor, "cores": str(os.cpu_count()), "threads": str(torch.get_num_threads())}
+            return found[1]
+    return platform.processor() or platform.machine()
+
+
+def _describe_hardware(pipe: Any) -> dict[str, str]:
+    hardware = {"cpu": processor(), "cores": str(os.cpu_count()), "threads": str(torch.get_num_threads())}
     if (device := pipe._execution_device).type == "cuda":
         hardware["gpu"] = torch.cuda.get_device_name(device)
     parts = [part for part in pipe.components.values() if isinstance(part, torch.nn.Module)]
@@ -134,7 +137,8 @@ def _versions() -> dict[str, str]:
 
 
 def code_digest() -> str:
-    """The version number alone would miss a change in a clone."""
+    """A digest of the cache's source, since a clone can change while its version number does not."""
     root = Path(__file__).parents[1]
-    files = [p for p in root.rglob("*.py") if p.relative_to(root).parts[0] not in ("bench", "cli", "demo")]
+    outside = ("bench", "cli", "demo", "integrations")
+    files = [path for path in root.rglob("*.py") if path.relative_to(root).parts[0] not in outside]
     return digest(b"".join(path.read_bytes() for path in sorted(files)))

@@ -1,23 +1,20 @@
 """The results as rows of text, for the terminal and the report alike."""
 
+import shlex
 from collections.abc import Iterable, Sequence
 
-from dbcache.bench.frontier import envelope, fastest_at_gate, lead_over_peers, points
-from dbcache.bench.results import DBCACHE, GATE_PSNR, GATE_SSIM, UNCACHED, Results, Row
+from dbcache.bench.frontier import envelope, lead_over_peers, points
+from dbcache.bench.results import DBCACHE, FEWER_STEPS, UNCACHED, Results, Row
 
 Table = list[dict[str, str]]
 
 EXPERTS = {"transformer": "first expert", "transformer_2": "second expert"}
 
 
-def title(row: Row) -> str:
-    return f"{row.method} {row.name}".strip()
-
-
 def notable(results: Results) -> list[Row]:
-    """Each dbcache config, and each peer's best settings; for a peer without any, the reason."""
-    rows = results.of(DBCACHE)
-    for method in results.peers:
+    """dbcache's configs, fewer steps, each other peer's best settings, and one row for each kind of failure."""
+    rows = results.of(DBCACHE) + results.of(FEWER_STEPS)
+    for method in (peer for peer in results.peers if peer != FEWER_STEPS):
         best = [point.row for point in envelope(points(results.of(method)))]
         rows += best + list({row.status: row for row in results.of(method) if row.status != "ok"}.values())
     return rows
@@ -26,7 +23,7 @@ def notable(results: Results) -> list[Row]:
 def main_table(rows: Iterable[Row], results: Results) -> Table:
     table = []
     for row in rows:
-        cells = {"setting": title(row)}
+        cells = {"setting": row.title}
         if speed := row.speed:
             cells |= {"loop, wall-clock": str(speed.loop_speedup), "end to end": str(speed.total_speedup)}
         if quality := row.quality:
@@ -41,9 +38,10 @@ def main_table(rows: Iterable[Row], results: Results) -> Table:
                 cells["flicker"] = f"{quality.flicker:.4f}"
             if quality.perceptual is not None:
                 cells["DINOv2"] = f"{quality.perceptual:.4f}"
+                cells["worst DINOv2"] = f"{quality.worst_perceptual:.4f}"
             if row.method == DBCACHE and (lead := lead_over_peers(results, row)) is not None:
                 cells["dB over best peer"] = f"{lead:+.1f}"
-            cells["gate"] = "passes" if row.passes() else "misses"
+            cells["floor"] = "holds" if row.holds(results.floor) else "misses"
         table.append(cells | ({} if row.status == "ok" else {"note": row.status}))
     return table
 
@@ -55,7 +53,7 @@ def stage_table(results: Results) -> Table:
             seconds = speed.stages | {"a step": speed.seconds_per_step}
             if "transformer_2" in seconds:
                 seconds = {EXPERTS.get(name, name): value for name, value in seconds.items()}
-            cells = {"setting": title(row)} | {name: f"{s:.3f}" for name, s in seconds.items()}
+            cells = {"setting": row.title} | {name: f"{s:.3f}" for name, s in seconds.items()}
             table.append(cells | {"peak memory": size(speed.peak_bytes), "cache": size(quality.cache_bytes)})
     return table
 
@@ -66,12 +64,25 @@ def columns(table: Sequence[dict[str, str]]) -> list[str]:
 
 
 def verdict(results: Results) -> str:
-    gate = f"the gate (PSNR {GATE_PSNR:g} dB and SSIM {GATE_SSIM} on every prompt)"
-    if (row := fastest_at_gate(results)) is None or row.quality is None:
-        return f"No config that skips work passes {gate}."
-    clock = f", {row.speed.loop_speedup.median:.2f}x wall-clock" if row.speed else ""
-    counted = f"{row.quality.counted_speedup:.2f}x counted"
-    return f"The fastest config that passes {gate}: {row.name} ({counted}{clock})."
+    floor = f"{results.floor} on every prompt and seed"
+    if row := results.recommendation:
+        text = f"Recommended: {row.name} ({_speedup(row)}), the fastest config tried that holds {floor}."
+    else:
+        text = f"No config that skips work holds {floor}: try a lower speedup or floor, or run uncached."
+    if plain := results.fastest(results.of(FEWER_STEPS)):
+        return f"{text} Without a cache, {plain.name} holds it ({_speedup(plain)})."
+    return f"{text} No run with fewer steps holds it." if results.of(FEWER_STEPS) else text
+
+
+def lines_to_copy(row: Row) -> list[str]:
+    """A dbcache row's config, in Python and as environment variables."""
+    variables = " ".join(f"{name}={shlex.quote(value)}" for name, value in row.environment.items())
+    return [f"enable_cache(pipe, {row.python})", variables or "# the defaults need no variables"]
+
+
+def _speedup(row: Row) -> str:
+    counted = f"{row.quality.counted_speedup:.2f}x counted" if row.quality else ""
+    return counted + (f", {row.speed.loop_speedup.median:.2f}x wall-clock" if row.speed else "")
 
 
 def size(count: float | None) -> str:

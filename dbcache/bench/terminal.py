@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from datetime import timedelta
+from pathlib import Path
 
 from rich import box, progress
 from rich.console import Console
@@ -18,9 +19,9 @@ from dbcache.bench.results import Results
 def work_through(
     console: Console, phase: str, jobs: Sequence[tuple[Setting, int]], do: Callable[[Setting, int], object]
 ) -> None:
-    """Run the jobs under a bar with the time left; a log gets a line every few seconds instead."""
+    """Run the jobs under a bar with the time left; without a terminal, print a line every few seconds."""
     text = progress.TextColumn("{task.description}", markup=False)
-    # No refresh thread: it would take turns with the run that is being timed.
+    # A refresh thread would compete with the timed run.
     bar = progress.Progress(progress.BarColumn(20), text, console=console, auto_refresh=False, transient=True)
     task, start, logged = bar.add_task("", total=len(jobs)), time.monotonic(), -float("inf")
     with bar if console.is_terminal else nullcontext():
@@ -35,7 +36,7 @@ def work_through(
             do(setting, index)
 
 
-def show(console: Console, results: Results) -> None:
+def show(console: Console, results: Results, out: Path) -> None:
     rows = tables.notable(results)
     main = tables.main_table([row for row in rows if row.quality], results)
     speed = ("setting", "loop, wall-clock", "end to end", "blocks, counted")
@@ -47,14 +48,21 @@ def show(console: Console, results: Results) -> None:
         ("Quality against the uncached run", main, quality),
     ):
         if table:
-            console.print(_draw(heading, table, names))
+            console.print(draw(heading, table, names))
     for row in rows:
         if row.status != "ok":
-            console.print(f"{tables.title(row)}: {row.status}", soft_wrap=True)
-    console.print(tables.verdict(results), soft_wrap=True)
+            console.print(f"{row.title}: {row.status}", soft_wrap=True)
+    console.print(f"Wrote {out / 'results.json'} and {out / 'report.html'}.", soft_wrap=True)
+    recommend(console, results)
 
 
-def _draw(heading: str, table: tables.Table, names: list[str]) -> Table:
+def recommend(console: Console, results: Results) -> None:
+    console.print(f"\n{tables.verdict(results)}", soft_wrap=True)
+    if row := results.recommendation:
+        console.print("", *(f"    {line}" for line in tables.lines_to_copy(row)), sep="\n", soft_wrap=True)
+
+
+def draw(heading: str, table: tables.Table, names: list[str]) -> Table:
     """Headings wrap to the width of their figures, which leaves the most room for the settings' names."""
     drawn = Table(title=heading, title_justify="left", box=box.SIMPLE_HEAD, padding=0)
     drawn.add_column(names[0], overflow="fold")

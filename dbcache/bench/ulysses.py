@@ -3,7 +3,6 @@
 import os
 from contextlib import ExitStack
 from typing import Any, TypeVar
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -46,7 +45,9 @@ def shard(pipe: Any, degree: int, *, mesh: Any = None, uneven: bool = True) -> N
     options = {"mesh": mesh} if mesh is not None else {}
     with ExitStack() as shims:
         if join(degree).type == "cpu":
-            shims.enter_context(mock.patch("torch.accelerator.device_count", return_value=1))
+            # diffusers takes the rank modulo the number of accelerators, which is 0 here.
+            shims.callback(setattr, torch.accelerator, "device_count", torch.accelerator.device_count)
+            torch.accelerator.device_count = lambda: 1
             context_parallel._all_gather_anything = _padded_gather
         for model in models:
             config = ContextParallelConfig(ulysses_degree=degree, ulysses_anything=uneven, **options)

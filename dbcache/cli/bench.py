@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from dbcache.bench.floor import Floor
 from dbcache.cli import options
 
 
@@ -44,7 +45,8 @@ def bench(
     compile: options.Compile = False,
     ulysses: options.Ulysses = 1,
 ) -> None:
-    """Measure speedup and quality against the uncached model. Exits 1 if a config misses a floor."""
+    """Measure speedup and quality, and recommend a config. Exits 1 if a config misses a floor that you set."""
+    floor = Floor(psnr=min_psnr, ssim=min_ssim)
     configs = [options.read_config(text) for text in config or ()]
     texts, numbers = options.read_prompts(prompts) if prompts else None, options.read_seeds(seeds)
     shared = options.read_arguments(steps, size, frames, image, arguments)
@@ -74,14 +76,13 @@ def bench(
         repeats=repeats if repeats is not None else 2 if quick else 3,
         perceptual=perceptual,
         redo=[part.value for part in redo or ()],
+        floor=floor,
     )
     names = {methods.ours(each).name for each in chosen}  # the folder may hold other runs' configs too
     rows = [row for row in results.of("dbcache") if row.name in names]
-    gated = min_psnr is not None or min_ssim is not None
-    misses = [row for row in rows if gated and not row.passes(min_psnr, min_ssim)]
-    for row in misses if is_main() else ():
-        worst = row.quality and f"PSNR {row.quality.worst_psnr:.2f} dB, SSIM {row.quality.worst_ssim:.4f}"
-        typer.echo(f"dbcache: {row.name} misses a floor: {worst or row.status}", err=True)
+    misses = [row.name for row in rows if floor.limits and not row.holds(floor)]
+    if misses and is_main():
+        typer.echo(f"dbcache: exit status 1, since a config misses a floor: {'; '.join(misses)}", err=True)
     leave()
     if misses or not any(row.quality for row in rows):
         raise typer.Exit(1)

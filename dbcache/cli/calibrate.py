@@ -1,22 +1,31 @@
-"""`dbcache calibrate`: make a profile for a model, and tell what each speedup costs with it."""
+"""`dbcache calibrate`: make a profile for a model, and score each speedup with it and without."""
 
-import shlex
+import tempfile
 from pathlib import Path
-from typing import Annotated
+from statistics import fmean
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Option
 
+from dbcache.bench.floor import LABELS, SIGNS, Floor
 from dbcache.cli import options
-from dbcache.config import DBCacheConfig
+
+if TYPE_CHECKING:
+    from dbcache.bench.results import Row
+    from dbcache.bench.runner import Runner
+    from dbcache.profile import Profile
 
 FITTED_PROMPTS = 4
+SPEEDUPS = (2, 3, 4, 5)
+FINER = {1: (1.25, 1.5), 2: (2.5,), 3: (3.5,), 5: (6, 8)}  # tried next, above the highest speedup that holds the floor
 
 
 def calibrate(
     model: options.Model = None,
     prompts: options.Prompts = None,
     out: Annotated[Path, Option(help="The profile to write.")] = Path("profile.json"),
+    report: Annotated[Path | None, Option(help="A folder for report.html and results.json.")] = None,
     min_psnr: options.MinPsnr = None,
     min_ssim: options.MinSsim = None,
     image: options.Image = None,
@@ -34,16 +43,19 @@ def calibrate(
     """Fit a profile on the first four prompts, and score it on the others. Exits 1 if no speedup holds a floor."""
     texts = options.read_prompts(prompts) if prompts else None
     shared = options.read_arguments(steps, size, frames, image, arguments)
-    gated = min_psnr is not None or min_ssim is not None
+    floor = Floor(psnr=min_psnr, ssim=min_ssim)
+    gated = bool(floor.limits)
     if gated and texts is not None and len(texts) < 2:
         raise ValueError(f"a floor is checked on prompts that were not fitted: put at least two in {prompts}")
     if (out := out.expanduser()).is_dir():
         raise ValueError(f"--out {out} is a folder: name a file, such as {out / 'profile.json'}")
     options.make_folder(out.parent)
+    report = report and options.make_folder(report)
 
     import dbcache
-    from dbcache.bench import pipelines
-    from dbcache.bench.tradeoff import Tradeoff
+    from dbcache.bench import pipelines, terminal
+    from dbcache.bench.report import write
+    from dbcache.bench.runner import check_input, open_runner
     from dbcache.bench.ulysses import leave
     from dbcache.distributed import is_main
 
@@ -53,29 +65,78 @@ def calibrate(
     pipe.set_progress_bar_config(disable=True)
     texts = texts or list(pipelines.default_prompts(model))
     count = min(FITTED_PROMPTS, len(texts) - gated)
-    calls = [call for seed, text in enumerate(texts) for call in pipelines.make_calls([text], [seed], **shared)]
-    profile = dbcache.calibrate(pipe, calls[:count])
-    if is_main():
-        profile.save(out)
+    seeds = [0]
+    # Each fitted prompt has a seed of its own, and no scored call uses it.
+    fitted = [pipelines.make_calls([text], [max(seeds) + 1 + i], **shared)[0] for i, text in enumerate(texts[:count])]
+    unseen = pipelines.make_calls(texts[count:] or texts[:1], seeds, **shared)
+    calls = unseen + (pipelines.make_calls(texts[:count], seeds, **shared) if gated else [])
+    check_input(pipe, calls)
 
-    def say(text: str = "") -> None:
+    with (
+        tempfile.TemporaryDirectory(dir=out.parent, prefix=".dbcache-") as scratch,
+        open_runner(pipe, calls, report or scratch, floor=floor) as runner,
+    ):
+        profile = dbcache.calibrate(pipe, fitted)
         if is_main():
-            typer.echo(text)
-
-    unseen = calls[count:] or pipelines.make_calls(texts[:1], [len(texts)], **shared)
-    scored = (
-        f"{len(unseen)} not fitted" if calls[count:] else "the first with a new seed (add prompts for a better test)"
-    )
-    say(f"Wrote {out}. Prompts: {count} fitted, and scored on {scored}.")
-    tradeoff = Tradeoff(pipe, profile, unseen, fine=gated)
-    say(tradeoff.table())
-    fastest = tradeoff.fastest(min_psnr, min_ssim, also=calls[:count]) if gated else None
-    if fastest is not None:
-        config = DBCacheConfig.model_validate({"speedup": fastest, "profile": out}) if is_main() else DBCacheConfig()
-        say(f"\nThe fastest setting that holds the floor on every prompt:\n\n    {config.to_python()}")
-        say("    " + " ".join(f"{name}={shlex.quote(value)}" for name, value in config.to_env().items()))
-    elif gated:
-        say("\nNo speedup holds the floor on every prompt: lower it, or run uncached.")
+            profile.save(out)
+        rest = len(texts) - count
+        scored = f"{rest} not fitted" if rest else "the first with a new seed (add prompts for a better test)"
+        runner.console.print(f"Wrote {out}. Prompts: {count} fitted, and scored on {scored}.", soft_wrap=True)
+        # The main rank's rows name the file. The other ranks may not see it.
+        _compare(runner, out if is_main() else profile, len(profile.levels), len(unseen), refine=gated)
+    if report and is_main():
+        write(runner.results, report)
+        runner.console.print(f"Wrote {report / 'report.html'}.", soft_wrap=True)
+    if gated:
+        terminal.recommend(runner.console, runner.results)
     leave()
-    if gated and fastest is None:
+    if gated and not runner.results.recommended:
         raise typer.Exit(1)
+
+
+def _compare(runner: "Runner", profile: "Path | Profile", steps: int, unseen: int, refine: bool) -> None:
+    """Score each speedup without the profile, with it and as fewer steps, and print them side by side."""
+    from dbcache.bench import terminal
+    from dbcache.bench.methods import Setting, fewer_steps, ours
+    from dbcache.engine.budget import FEWEST_STEPS
+
+    tried: dict[float, dict[str, Setting]] = {}
+
+    def score(speedups: tuple[float, ...]) -> None:
+        for speedup in speedups:
+            if (computed := steps // speedup) >= FEWEST_STEPS and computed not in [steps // each for each in tried]:
+                tried[speedup] = {
+                    "without a profile": ours({"speedup": speedup}),
+                    "with the profile": ours({"speedup": speedup, "profile": profile}),
+                    "fewer steps": fewer_steps(speedup),
+                }
+        settings = [setting for each in tried.values() for setting in each.values()]
+        runner.score(settings)
+        runner.recommend([setting for setting in settings if setting.config])
+
+    score(SPEEDUPS)
+    if refine:
+        best = runner.results.recommendation
+        score(FINER.get(int(float(best.environment["DBCACHE_SPEEDUP"])) if best else 1, ()))
+    if not tried:
+        runner.console.print(f"{steps} steps are too few for any speedup.")
+        return
+    for metric in ("psnr", "ssim", "perceptual") if runner.perceptual else ("psnr", "ssim"):
+        table = [
+            {"speedup": f"{speedup:g}"} | {name: _cell(runner.row(each), metric, unseen) for name, each in row.items()}
+            for speedup, row in sorted(tried.items())
+        ]
+        runner.console.print(terminal.draw(f"{LABELS[metric]}: mean (worst)", table, list(table[0])))
+    for row in runner.results.rows:
+        if row.error:
+            runner.console.print(f"{row.title}: {row.error}", soft_wrap=True)
+    runner.console.print("The speedup is counted work. `dbcache bench` measures the clock.", soft_wrap=True)
+
+
+def _cell(row: "Row", metric: str, unseen: int) -> str:
+    """The mean over the first `unseen` calls, whose prompts were not fitted, and the worst of all calls."""
+    if row.error:
+        return "failed"
+    values = [getattr(row.samples[index], metric) for index in sorted(row.samples)]
+    worst, digits = min(values, key=lambda value: SIGNS[metric] * value), 1 if metric == "psnr" else 4
+    return f"{fmean(values[:unseen]):.{digits}f} ({worst:.{digits}f})"

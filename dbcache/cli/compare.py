@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from dbcache.bench.floor import Floor
 from dbcache.cli import options
 
 
@@ -20,10 +21,7 @@ def compare(
     from dbcache.bench import media
 
     score, files = media.compare(a.expanduser(), b.expanduser())
-    floors = (("PSNR", score.psnr, min_psnr), ("SSIM", score.ssim, min_ssim))
-    misses = [
-        f"{name} {value:.6g} is below {floor:g}" for name, value, floor in floors if floor is not None and value < floor
-    ]
+    misses = Floor(psnr=min_psnr, ssim=min_ssim).misses(score)
     if as_json:
         each = {"files": {name: dict(pair) for name, pair in files.items()}} if files else {}
         print(json.dumps(dict(score) | {"passed": not misses} | each))

@@ -44,7 +44,7 @@ def _compare(prompt: str, configs: dict[str, DBCacheConfig], gif: Path, progress
     loading = progress.add_task("loading", total=None)
     from transformers.utils import logging
 
-    logging.set_verbosity_error()  # it remarks on image processors that the demo doesn't use
+    logging.set_verbosity_error()  # silences a warning about image processors, which the demo does not use
     from dbcache import disable_cache, enable_cache
     from dbcache.bench.metrics import psnr
     from dbcache.demo import load_pipeline
@@ -55,7 +55,7 @@ def _compare(prompt: str, configs: dict[str, DBCacheConfig], gif: Path, progress
     for config in configs.values():  # settings that don't fit the model fail before any run
         enable_cache(pipe, config)
     enable_cache(pipe, DBCacheConfig(speedup=10))
-    pipe(prompt, num_inference_steps=STEPS)  # the first calls are slow, and a new schedule is measured once
+    pipe(prompt, num_inference_steps=STEPS)  # a warm-up, which also measures the scheduler
     disable_cache(pipe)
     progress.remove_task(loading)
 

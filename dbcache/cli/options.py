@@ -111,7 +111,7 @@ def read_config(text: str) -> DBCacheConfig:
         return DBCacheConfig()
     if "=" not in text or os.path.isfile(text):  # noqa: PTH113 (Path.is_file fails on a long text)
         return DBCacheConfig.from_file(text)
-    # A comma parts two settings only before a name, since the bins of a mask hold commas too.
+    # A comma separates settings only before `name=`, since a mask's bins contain commas.
     before, *words = re.split(r"(?:^|[\s,;]+)([A-Za-z_][\w.]*)\s*=\s*", text.strip())
     if before:
         raise ValueError(f"--config is {text!r}: give a file, or settings such as 'threshold=0.3 warmup=2'")
@@ -123,7 +123,7 @@ def read_config(text: str) -> DBCacheConfig:
 
 
 def make_folder(folder: Path) -> Path:
-    """Create an output folder, and prove that it can be written to."""
+    """Create an output folder, and check that it can be written to."""
     try:
         (folder := folder.expanduser()).mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

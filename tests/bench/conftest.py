@@ -6,6 +6,12 @@ from dbcache.cli import main
 
 
 @pytest.fixture
+def no_plots(monkeypatch):
+    """Drawing takes longer than a tiny model's whole run."""
+    monkeypatch.setattr("dbcache.bench.plot.svg", lambda panels: "")
+
+
+@pytest.fixture
 def command(monkeypatch, capsys):
     """Run `dbcache ...` in this process, and give its exit status, stdout and stderr."""
 

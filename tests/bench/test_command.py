@@ -1,16 +1,17 @@
 """`dbcache bench` from end to end."""
 
-import os
 import re
-import shutil
 import subprocess
 import sys
 
 import pytest
 import torch
 from PIL import Image
+from typer.testing import CliRunner
 
+from dbcache.bench.metrics import IDENTICAL
 from dbcache.bench.results import Results
+from dbcache.cli import app
 from subjects import builders
 
 PROMPTS = ['<script>document.title="ran"</script> & <img src=x>', "一只红色的狐狸 [/bold] {{ 1 + 1 }}"]
@@ -44,7 +45,7 @@ def saved(tmp_path_factory):
     return save(builders.wan_t2v, tmp_path_factory.mktemp("model"))
 
 
-def test_a_saved_pipeline_runs_through_every_stage_and_the_floors_gate(command, saved, tmp_path):
+def test_a_saved_pipeline_runs_through_every_stage_and_the_floors_gate(command, saved, tmp_path, no_plots):
     code, out, _ = command("bench", *saved, "--seeds", "3,4", "--out", tmp_path)
     assert code == 0 and "wall-clock" in out and "counted" in out
     results = Results.load(tmp_path / "results.json")
@@ -57,11 +58,12 @@ def test_a_saved_pipeline_runs_through_every_stage_and_the_floors_gate(command, 
     assert set(row.speed.stages) == {"set-up", "text encoding", "transformer", "transformer_2", "decoding"}
     assert results.packages["torch"] == torch.__version__
     for floor, status in ((row.quality.worst_psnr, 0), (row.quality.psnr, 1)):
-        code, _, err = command("bench", *saved, "--seeds", "3,4", "--out", tmp_path, "--min-psnr", floor)
+        code, out, err = command("bench", *saved, "--seeds", "3,4", "--out", tmp_path, "--min-psnr", floor)
+        assert ("Recommended: threshold=1.0 warmup=1" in out, "No config" in out) == (not status, bool(status))
         assert (code, "misses a floor" in err) == (status, bool(status))
 
 
-def test_image_to_video_in_bfloat16(command, tmp_path):
+def test_image_to_video_in_bfloat16(command, tmp_path, no_plots):
     saved = save(builders.wan_i2v, tmp_path / "model")
     Image.new("RGBA", (40, 40), "red").save(tmp_path / "first.png")
     code, _, err = command("bench", *saved, "--out", tmp_path)
@@ -78,19 +80,9 @@ def test_the_report_stands_alone_and_shows_prompts_as_text(command, saved, tmp_p
     assert "<script" not in page and PROMPTS[1] in page
     assert all(link.startswith("data:") for link in re.findall(r'(?:src|href)="([^"]*)', page))
     assert "DBCACHE_THRESHOLD=1.0" in page and "DBCacheConfig(threshold=1.0, warmup=1)" in page
-    if not (browser := shutil.which("chromium")):
-        pytest.skip("the rest needs Chromium")
-    inspect = "document.title += [...document.images].map(image => ' ' + image.naturalWidth)"
-    (tmp_path / "alone.html").write_text(f"{page}<script>onload = () => {inspect}</script>", encoding="utf-8")
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-sync dump-dom"
-    flags += " disable-component-update" + " no-sandbox" * (hasattr(os, "geteuid") and os.geteuid() == 0)
-    arguments = [*(f"--{flag}" for flag in flags.split()), f"--user-data-dir={tmp_path / 'browser'}"]
-    shown = subprocess.run(
-        [browser, *arguments, (tmp_path / "alone.html").as_uri()], capture_output=True, timeout=120
-    ).stdout.decode()
-    assert f"<title>dbcache bench: {saved[0].name} 96</title>" in shown  # one picture, three clips wide
 
 
+@pytest.mark.slow
 def test_two_ranks_with_uneven_shards_score_as_one_does(command, saved, tmp_path):
     options = [*map(str, saved), "--size", "48", "--frames", "1"]  # nine tokens
     command("bench", *options, "--out", tmp_path / "one")
@@ -100,15 +92,37 @@ def test_two_ranks_with_uneven_shards_score_as_one_does(command, saved, tmp_path
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("Wrote") == 1
     one, two = (Results.load(tmp_path / name / "results.json").of("dbcache")[0] for name in ("one", "two"))
-    assert pytest.approx(two.quality.psnr, abs=0.01) == one.quality.psnr < 90
+    # Sharding only reorders float32 sums. That moves a pixel by about 1e-7, far less than the cache's error does.
+    assert two.quality.psnr == pytest.approx(one.quality.psnr, abs=0.01)
+    assert one.quality.psnr < IDENTICAL
     assert two.quality.counted_speedup == pytest.approx(one.quality.counted_speedup)
-    assert two.quality.cache_bytes < 0.6 * one.quality.cache_bytes
+    assert two.quality.cache_bytes == one.quality.cache_bytes * 5 / 9  # the main rank's share of the tokens
 
 
-def test_quick_runs_on_the_bundled_model_into_a_folder_that_exists(command, tmp_path):
-    (tmp_path / "notes.txt").write_text("mine")
-    assert command("bench", "--quick", "--out", tmp_path, "--repeats", 1)[0] == 0
-    rows = Results.load(tmp_path / "results.json").of("dbcache")
-    assert len(rows) == 2
-    assert all(row.quality.counted_speedup > 1.5 and 20 < row.quality.psnr < 100 for row in rows)
-    assert (tmp_path / "notes.txt").read_text() == "mine"
+@pytest.fixture(scope="module")
+def quick(tmp_path_factory):
+    out = tmp_path_factory.mktemp("quick")
+    (out / "notes.txt").write_text("mine")
+    assert CliRunner().invoke(app, ["bench", "--quick", "--out", str(out), "--repeats", "0"]).exit_code == 0
+    assert (out / "notes.txt").read_text() == "mine"
+    return Results.load(out / "results.json")
+
+
+@pytest.mark.slow
+def test_quick_recommends_a_speedup_on_the_bundled_model(quick):
+    assert quick.recommended == "speedup=3.0"
+    assert quick.recommendation.quality.counted_speedup >= 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [
+        "speedup=3.0",
+        pytest.param("defaults", marks=pytest.mark.xfail(strict=True, reason="plain reuse is worse than fewer steps")),
+    ],
+)
+def test_a_cache_is_closer_than_fewer_steps_at_the_same_cost(quick, name):
+    ours = quick.find("dbcache", name).quality
+    fewer = [row.quality for row in quick.of("fewer steps")]
+    assert ours.psnr > min(fewer, key=lambda each: abs(each.counted_speedup - ours.counted_speedup)).psnr

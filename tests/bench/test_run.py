@@ -6,10 +6,11 @@ import accelerate
 import numpy as np
 import pytest
 import torch
+from diffusers import FluxPipeline
 from filelock import FileLock
 
 from dbcache import DBCacheConfig, bench, enable_cache
-from dbcache.bench import measure, peers, store
+from dbcache.bench import measure, peers, runner, store
 from dbcache.bench.pipelines import generate
 from dbcache.bench.results import Results
 from subjects import builders
@@ -17,10 +18,17 @@ from subjects import builders
 HALF = {"mask": "111010101000", "mask_policy": "static", "warmup": 0, "max_consecutive": None}
 ALWAYS = {"threshold": 1}
 
+pytestmark = pytest.mark.usefixtures("no_plots")
+
 
 @pytest.fixture
 def flux():
     return builders.flux()
+
+
+@pytest.fixture
+def no_fewer_steps(monkeypatch):
+    monkeypatch.setattr(runner, "_factors", lambda rows: [])
 
 
 @pytest.fixture
@@ -55,6 +63,32 @@ def test_work_is_counted_and_summaries_follow_from_it(flux, tmp_path):
         assert (timing.uncached_loop, timing.steps) == (uncached.loop, 12)
         assert 0 < timing.loop == timing.stages["transformer"] < timing.total
     assert Results.load(tmp_path / "results.json") == results
+    (fewer,) = results.of("fewer steps")  # at about the config's cost
+    assert (fewer.name, fewer.quality.counted_speedup, fewer.timings[0].steps) == ("steps/1.5", 1.5, 8)
+
+
+@pytest.mark.parametrize("argument", ["callback_on_step_end", "callback", None])
+def test_steps_are_seen_whichever_callback_the_pipeline_takes(argument, monkeypatch):
+    class WithoutCallbacks(FluxPipeline):
+        def __call__(self, **call):
+            return super().__call__(**call)
+
+    pipe, call = builders.pixart() if argument == "callback" else builders.flux()
+    seen = []
+    if argument:
+        call |= {argument: lambda *args: seen.append(args) or args[-1]}
+    else:
+        pipe.__class__ = WithoutCallbacks
+    monkeypatch.setattr(measure, "generate", builders.generate)  # the tiny PixArt has no decoder
+    _, work = measure.count(pipe, call)
+    assert (work.steps, len(set(work.per_step)), len(seen)) == ({"transformer": 12}, 1, 12 if argument else 0)
+
+
+def test_the_stopwatch_waits_for_the_device_that_it_is_given(monkeypatch):
+    waited = []
+    monkeypatch.setattr(torch.accelerator, "synchronize", waited.append)
+    measure.Stopwatch(torch.device("cuda:1"), "set-up").step()
+    assert waited == [torch.device("cuda:1")] * 2
 
 
 @pytest.mark.parametrize("build", [builders.wan_t2v, builders.flux])
@@ -78,10 +112,13 @@ def test_every_peer_skips_work_and_leaves_no_trace(build, tmp_path, monkeypatch)
     assert tuple(timelines) == expected[build.__name__]
 
 
-@pytest.mark.parametrize("mode", ["model offload", "sequential offload", "group offload", "compiled"])
-def test_offloading_and_compilation_change_no_score(mode, tmp_path):
+@pytest.mark.parametrize("others", [False, pytest.param("quick", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "mode", ["model offload", "sequential offload", "group offload", pytest.param("compiled", marks=pytest.mark.slow)]
+)
+def test_offloading_and_compilation_change_no_score(mode, others, tmp_path):
     def scores(pipe, call, out):
-        results = bench.run(pipe, [call], [HALF], out=tmp_path / out, peers="quick", repeats=1, timed_peers=0)
+        results = bench.run(pipe, [call], [HALF], out=tmp_path / out, peers=others, repeats=1, timed_peers=0)
         assert results.of("dbcache")[0].speed
         qualities = [row.quality for row in results.rows if not row.status.startswith("missing")]
         return results.hardware, [x for each in qualities for x in (each.counted_speedup, each.psnr)]
@@ -126,7 +163,7 @@ def test_running_out_of_memory_loses_one_config_and_is_tried_again(flux, tmp_pat
     assert bench.run(pipe, [call], [HALF], out=tmp_path, repeats=0).of("dbcache")[0].status == "ok"
 
 
-def test_an_interrupted_run_resumes_at_the_next_call(flux, tmp_path, generations):
+def test_an_interrupted_run_resumes_at_the_next_call(flux, tmp_path, generations, no_fewer_steps):
     pipe, call = flux
     calls = [call, call | {"latents": None, "generator": torch.Generator().manual_seed(7)}]
 
@@ -145,7 +182,7 @@ def test_an_interrupted_run_resumes_at_the_next_call(flux, tmp_path, generations
     assert resumed.rows == bench.run(pipe, calls, [HALF], out=tmp_path / "b", repeats=0).rows
 
 
-def test_only_what_is_new_or_asked_for_runs_again(flux, tmp_path, generations, monkeypatch):
+def test_only_what_is_new_or_asked_for_runs_again(flux, tmp_path, generations, monkeypatch, no_fewer_steps):
     def work(configs, **options):
         generations.clear()
         bench.run(flux[0], [flux[1]], configs, out=tmp_path, repeats=1, **options)
@@ -165,7 +202,7 @@ def test_only_what_is_new_or_asked_for_runs_again(flux, tmp_path, generations, m
 
 
 @pytest.mark.parametrize("change", ["weights", "settings", "arguments", "was made with torch", "not a results"])
-def test_other_results_are_set_aside(flux, tmp_path, change, capsys, monkeypatch):
+def test_other_results_are_set_aside(flux, tmp_path, change, capsys, monkeypatch, no_fewer_steps):
     pipe, call = flux
     bench.run(pipe, [call], [HALF], out=tmp_path, repeats=0)
     if change == "weights":
@@ -175,7 +212,7 @@ def test_other_results_are_set_aside(flux, tmp_path, change, capsys, monkeypatch
     elif change == "arguments":
         call = call | {"latents": call["latents"] + 1}
     elif change == "not a results":
-        (tmp_path / "results.json").write_text('{"version": 2}')
+        (tmp_path / "results.json").write_text('{"version": 3}')
     else:
         monkeypatch.setattr(store, "_versions", lambda: {"torch": "0"})
     old = (tmp_path / "results.json").read_bytes()

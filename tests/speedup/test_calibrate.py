@@ -170,4 +170,4 @@ def test_the_command_writes_a_profile_and_finds_the_fastest_setting_that_holds_a
     assert "circle" not in out.read_text()
     assert len(Profile.load(out).levels) == 10
     assert "1 fitted, and scored on 1 not fitted" in result.output
-    assert (f"DBCACHE_SPEEDUP=2.5 DBCACHE_PROFILE='{out}'" in result.output) == (status == 0)
+    assert ("DBCACHE_SPEEDUP=2.5" in result.output) == (status == 0)
