@@ -6,18 +6,15 @@ python -m benchmarks speedup --subject wan --rounds 0 --no-peers    # a trial: i
 """
 
 import argparse
-import importlib
-import multiprocessing
+import os
 import subprocess
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 
-import torch
-
 from benchmarks import speedup
-from benchmarks.pages import DOCS, ROOT, rewrite
+from benchmarks.pages import DOCS, ROOT, publish
+from benchmarks.pool import run
 
 PARTS = ("speedup", "compatibility", "memory", "overhead", "demo")
 WORKERS = 2
@@ -38,28 +35,10 @@ def parse():
     return options
 
 
-def call(threads, module, function, *arguments):
-    torch.set_num_threads(threads)
-    return getattr(importlib.import_module(f"benchmarks.{module}"), function)(*arguments)
-
-
-def run(jobs, workers, threads=1):
-    """Run each (module, function, arguments...) in a fresh process, and publish the sections that it returns."""
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        for done in as_completed([pool.submit(call, threads, *job) for job in jobs]):
-            publish(done.result() or {})
-
-
-def publish(sections, write=True):
-    for text in sections.values():
-        print(f"\n{text}\n", flush=True)
-    for page in (ROOT / "README.md", DOCS / "benchmarks.md") if write else ():
-        rewrite(page, sections)
-
-
 def main():
     options, start = parse(), time.monotonic()
     parts = options.parts or PARTS
+    os.environ["OMP_NUM_THREADS"] = "1"  # for numpy in the workers; the models are too small to gain from more
     subjects = (options.subject or list(speedup.SUBJECTS)) if "speedup" in parts else []
     untimed = [(part, "sections") for part in ("compatibility", "memory") if part in parts]
     run(untimed + [("speedup", "score", name, options) for name in subjects], WORKERS)

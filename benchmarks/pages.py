@@ -27,3 +27,10 @@ def rewrite(page, sections):
 
     text = page.read_text(encoding="utf-8")
     page.write_text(re.sub(r"<!-- (\S+) -->.*?<!-- /\1 -->", replace, text, flags=re.S), encoding="utf-8")
+
+
+def publish(sections, write=True):
+    for text in sections.values():
+        print(f"\n{text}\n", flush=True)
+    for page in (ROOT / "README.md", DOCS / "benchmarks.md") if write and sections else ():
+        rewrite(page, sections)

@@ -1,7 +1,8 @@
 """The cache's two tensor operations, each in three forms: Triton, CPU and a plain reference.
 
 All tensors of a call have one shape, any strides, and any floating dtypes. Arithmetic is in fp32 (float64
-if a tensor is), and no call waits for the device.
+if a tensor is), and no call waits for the device. A hidden tensor can be 774 MB, so the Triton and CPU forms read
+each input once and make no temporary of its size. The tensors pick the form: see `_form_for`.
 """
 
 import functools

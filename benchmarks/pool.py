@@ -1,0 +1,21 @@
+"""Run the benchmarks' jobs, each in a fresh process: peers patch classes, and some jobs fork."""
+
+import importlib
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor, as_completed
+
+import torch
+
+from benchmarks.pages import publish
+
+
+def run(jobs, workers, threads=1):
+    """Run each (module, function, arguments...), and publish the sections that it returns."""
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        for done in as_completed([pool.submit(call, threads, *job) for job in jobs]):
+            publish(done.result() or {})
+
+
+def call(threads, module, function, *arguments):
+    torch.set_num_threads(threads)
+    return getattr(importlib.import_module(f"benchmarks.{module}"), function)(*arguments)
