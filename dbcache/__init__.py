@@ -6,8 +6,7 @@ cache = enable_cache(pipe, DBCacheConfig(speedup=3))
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from dbcache.config import DBCacheConfig
-from dbcache.profile import Profile
+from dbcache.config import DBCacheConfig, Profile
 
 if TYPE_CHECKING:
     from dbcache.api import Cache, disable_cache, enable_cache

@@ -13,10 +13,10 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from dbcache import env
 from dbcache.adapters import private, schedulers
 from dbcache.adapters.schedulers import Schedule
 from dbcache.config import DBCacheConfig
+from dbcache.config.environment import switched_off
 from dbcache.engine import routing
 from dbcache.engine.request import Request, logger
 from dbcache.engine.session import Session
@@ -58,7 +58,7 @@ def enable_cache(
         if found.pipe is not None and scheduler is not getattr(target, "scheduler", None):
             raise ValueError("scheduler= is for a bare model: a pipeline's own is found, so leave it out")
     found.check(_in_force(config))
-    if config.enabled and env.switched_off():
+    if config.enabled and switched_off():
         logger.warning("the cache is off, because DBCACHE_ENABLED is false")
     with _lock:
         cache = _caches.get(found.keys[0])
@@ -225,4 +225,4 @@ class Cache:
 
 
 def _in_force(config: DBCacheConfig) -> DBCacheConfig:
-    return config.replace(enabled=False) if config.enabled and env.switched_off() else config
+    return config.replace(enabled=False) if config.enabled and switched_off() else config

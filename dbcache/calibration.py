@@ -13,6 +13,7 @@ from dbcache import hooks
 from dbcache.adapters.calls import check_call, replay
 from dbcache.api import Cache, recording, target_of
 from dbcache.config import DBCacheConfig
+from dbcache.config.profile import MeasuredResponse, Profile
 from dbcache.distributed import is_main
 from dbcache.engine import routing
 from dbcache.engine.budget import FEWEST_STEPS
@@ -21,7 +22,6 @@ from dbcache.engine.steering import Steering
 from dbcache.engine.target import Target
 from dbcache.forecast.motion import bending_of, resample_gram
 from dbcache.forecast.response import USUAL_GROWTH, fit_answers
-from dbcache.profile import MeasuredResponse, Profile
 
 _TRIAL_SPEEDUPS = (2.5, 3, 4, 5)  # cached runs show what the Gram matrix cannot: how the model answers an error
 _GROWTHS = np.arange(0, 4.1, 0.25).tolist()

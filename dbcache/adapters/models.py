@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from dbcache.adapters import private
 from dbcache.adapters.quirks import BLOCK_LISTS, Quirk, quirk_of
 from dbcache.config import DBCacheConfig
-from dbcache.profile import Identity
+from dbcache.config.profile import Identity
 
 _SHOW_BLOCKS = "enable_cache(model, config, blocks=model.my_blocks)"
 

@@ -28,9 +28,9 @@ from dbcache.bench.pipelines import Call, generate
 from dbcache.bench.results import DBCACHE, Clock, Results, Row, Sample, Timing
 from dbcache.bench.store import open_results
 from dbcache.bench.ulysses import from_main
+from dbcache.config.environment import switched_off
 from dbcache.distributed import is_main
 from dbcache.engine import routing
-from dbcache.env import switched_off
 
 Redo = Literal["timings", "dbcache", "peers"]
 

@@ -5,9 +5,9 @@ from typing import Annotated
 import typer
 
 from dbcache.config import DBCacheConfig
-from dbcache.env import read_environment
+from dbcache.config.environment import read_environment
+from dbcache.config.fields import FIELDS, RULE, SECONDARY, check_together
 from dbcache.masks import fit_mask
-from dbcache.settings.fields import FIELDS, RULE, SECONDARY, check_together
 
 
 def config(

@@ -14,7 +14,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from dbcache.config import DBCacheConfig
-from dbcache.textfile import read_text
+from dbcache.config.textfile import read_text
 
 MAX_PROMPT_BYTES = 1024 * 1024
 

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dbcache.config.profile import Profile
 from dbcache.engine.steering import Steering
 from dbcache.forecast.pilot import profiled_pilot
 from dbcache.forecast.response import Answer, answer_of
 from dbcache.forecast.sampler import Array
 from dbcache.hooks import Handling
-from dbcache.profile import Profile
 
 _MOST_VALUES = 2**18  # of each tensor. Inner products need no more, and a 720p latent has five million
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from dbcache.adapters import samplers
 from dbcache.adapters.schedulers import Schedule
+from dbcache.config.profile import Profile
 from dbcache.distributed import Ranks
 from dbcache.engine.gauge import Gauge
 from dbcache.forecast.course import DEPTH, Course, Mix, Past, extrapolation
@@ -21,7 +22,6 @@ from dbcache.forecast.response import with_fresh_noise
 from dbcache.forecast.sampler import Array, typical_sampler
 from dbcache.hooks import Handling
 from dbcache.kernels import combine
-from dbcache.profile import Profile
 
 _UNKNOWN = "no known scheduler steps this loop, so skipped steps are plain reuse, with no payback"
 _STOCHASTIC = "the scheduler adds noise, so skipped steps reuse the last prediction, with no payback"

@@ -12,6 +12,7 @@ from dbcache.adapters.models import Expert, block_paths, describe, find_between,
 from dbcache.adapters.parallel import find_ranks
 from dbcache.adapters.schedulers import Schedule
 from dbcache.config import DBCacheConfig
+from dbcache.config.profile import Identity
 from dbcache.distributed import Ranks
 from dbcache.engine import routing
 from dbcache.engine.budget import BudgetRule
@@ -19,7 +20,6 @@ from dbcache.engine.request import Request, Rule
 from dbcache.engine.session import Session
 from dbcache.engine.steering import Steering
 from dbcache.engine.threshold import ThresholdRule
-from dbcache.profile import Identity
 
 
 class Target:

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dbcache.config.profile import Profile
 from dbcache.forecast.course import Course
 from dbcache.forecast.motion import Roughness, assumed_gram, blend_grams, resample_gram
 from dbcache.forecast.response import Response, assumed_response
 from dbcache.forecast.roughness import UNKNOWN_ROUGHNESS, measured_roughness
 from dbcache.forecast.sampler import Sampler
 from dbcache.forecast.spread import spread
-from dbcache.profile import Profile
 
 _ROOM_FOR_HANDOVER = 8  # with fewer computed steps, none is spared for the first expert's last
 _STEERING_BLEND = 10  # times the profile's

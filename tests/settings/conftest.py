@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from dbcache.profile import Profile
+from dbcache.config.profile import Profile
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dbcache.config import DBCacheConfig
-from dbcache.profile import Profile
+from dbcache.config.profile import Profile
 
 limits = st.none() | st.integers(-1, 30)
 rule = {

@@ -1,8 +1,7 @@
 import pytest
 
-from dbcache.config import DBCacheConfig
-from dbcache.env import switched_off
-from dbcache.settings import variables
+from dbcache.config import DBCacheConfig, variables
+from dbcache.config.environment import switched_off
 
 
 def sglang(line):

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from dbcache.config import DBCacheConfig
-from dbcache.profile import Profile
-from dbcache.textfile import read_text
+from dbcache.config.profile import Profile
+from dbcache.config.textfile import read_text
 
 SAMPLES = Path(__file__).parent / "samples"
 STORED = DBCacheConfig(

@@ -4,17 +4,17 @@ import io
 import json
 import tomllib
 from collections.abc import Iterable
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 import yaml
 from dotenv.parser import parse_stream
 
-from dbcache.settings.fields import Settings, unquote
-from dbcache.settings.keys import read_keys
-from dbcache.settings.variables import CONFIG, read_variables
-from dbcache.textfile import read_text
+from dbcache.config.fields import Settings
+from dbcache.config.keys import read_keys
+from dbcache.config.textfile import read_text
+from dbcache.config.values import unquote
+from dbcache.config.variables import CONFIG, read_variables
 
 MAX_BYTES = 64 * 1024
 
@@ -63,11 +63,13 @@ def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 def _parse_yaml(text: str) -> Any:
     """Scalars stay text for their field to read, since YAML would take the mask 0110 for octal."""
-    visited = count()
+    size = 0
 
     def convert(node: yaml.Node | None) -> Any:
-        if next(visited) > MAX_BYTES:
-            raise ValueError(f"its aliases expand to more than {MAX_BYTES:,} values")
+        nonlocal size
+        size += max(len(node.value), 1) if isinstance(node, yaml.ScalarNode) else 1
+        if size > 2 * MAX_BYTES:
+            raise ValueError(f"its aliases expand to more than {2 * MAX_BYTES:,} characters")
         if isinstance(node, yaml.MappingNode):
             own = _unique((str(convert(key)), convert(value)) for key, value in node.value)
             return own.pop("<<") | own if isinstance(own.get("<<"), dict) else own

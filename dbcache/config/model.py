@@ -1,21 +1,21 @@
-"""The cache's settings."""
+"""`DBCacheConfig`: checking, changing and storing the settings."""
 
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_serializer, model_validator
+from pydantic import model_serializer, model_validator
 
-from dbcache.env import read_environment
-from dbcache.profile import Profile
-from dbcache.settings.fields import RULE, SECONDARY, Setting, Settings, check_together, rule_settings, unquote
-from dbcache.settings.files import read_file
-from dbcache.settings.keys import read_keys
-from dbcache.settings.variables import variable_for
+from dbcache.config.environment import read_environment
+from dbcache.config.fields import RULE, SECONDARY, Fields, Settings, check_together, rule_settings
+from dbcache.config.files import read_file
+from dbcache.config.keys import read_keys
+from dbcache.config.values import Setting, unquote
+from dbcache.config.variables import variable_for
 
 
-class DBCacheConfig(BaseModel):
+class DBCacheConfig(Fields):
     """Either a `speedup` to reach, or the settings of the threshold rule. See docs/settings.md.
 
         DBCacheConfig(speedup=3)
@@ -23,25 +23,6 @@ class DBCacheConfig(BaseModel):
 
     The names that cache-dit, vLLM-Omni and TensorRT-LLM use are accepted too.
     """
-
-    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
-
-    fn: int = 1
-    bn: int = 0
-    threshold: float = 0.24
-    warmup: int = 4
-    warmup_interval: int = 1
-    max_consecutive: int | None = 3
-    max_cached: int | None = None
-    mask: str | None = None
-    mask_policy: Literal["dynamic", "static"] = "dynamic"
-    forecast: Literal["reuse", "taylor"] = "reuse"
-    taylor_order: int = 1
-    secondary: Mapping[str, Any] | None = None
-    speedup: float | None = None
-    profile: Profile | None = Field(default=None, repr=False)
-    payback: bool = False
-    enabled: bool = True
 
     _profile_path: str | None = None
 
@@ -57,7 +38,7 @@ class DBCacheConfig(BaseModel):
 
     def replace(self, **changes: Any) -> Self:
         """A changed copy. Asking for a speedup drops the threshold rule's settings, and the reverse."""
-        new, kept = read_keys(changes), self._settings()
+        new, kept = read_keys(changes, fill_defaults=False), self._settings()
         dropped = [name for name in kept if name.startswith(SECONDARY) and "secondary" in changes]
         if "speedup" in new and new["speedup"].value is not None:
             dropped += rule_settings(kept)

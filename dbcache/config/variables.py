@@ -4,8 +4,8 @@ import logging
 from collections.abc import Mapping
 from functools import cache
 
-from dbcache.settings.fields import FIELDS, RULE, SECONDARY, Setting, Settings, suggest, unquote
-from dbcache.settings.keys import TAYLORSEER
+from dbcache.config.fields import FIELDS, RULE, SECONDARY, Settings
+from dbcache.config.values import MASK, TAYLORSEER, Setting, suggest, unquote
 
 logger = logging.getLogger("dbcache.settings")
 
@@ -14,20 +14,12 @@ CONFIG = OURS + "CONFIG"
 CALIBRATE = OURS + "CALIBRATE"  # read by the serving stacks' plugins
 BINS = (SGLANG + "SCM_COMPUTE_BINS", SGLANG + "SCM_CACHE_BINS")
 EXPERTS = {"": "", "SECONDARY_": SECONDARY}
-SGLANG_EACH_EXPERT = {
-    "FN": "fn",
-    "BN": "bn",
-    "RDT": "threshold",
-    "WARMUP": "warmup",
-    "MC": "max_consecutive",
-    "TAYLORSEER": "forecast",
-    "TS_ORDER": "taylor_order",
-}
 SGLANG_NAMES = {
-    SGLANG + infix + suffix: expert + name
+    SGLANG + infix + spec.sglang: expert + name
     for infix, expert in EXPERTS.items()
-    for suffix, name in SGLANG_EACH_EXPERT.items()
-} | {SGLANG + "ENABLED": "enabled", SGLANG + "SCM_PRESET": "mask", SGLANG + "SCM_POLICY": "mask_policy"}
+    for name, spec in FIELDS.items()
+    if spec.sglang and (not expert or (name in RULE and not spec.sglang.startswith("SCM_")))
+}
 DMD = tuple(SGLANG + infix + "DMD" for infix in EXPERTS)
 
 
@@ -45,13 +37,14 @@ def read_variables(environ: Mapping[str, str], source: str = "") -> Settings:
     known = [*OUR_NAMES, *SGLANG_NAMES, *BINS, CONFIG, CALIBRATE]
     for key in given:
         if key not in known and not key.startswith(DMD):
-            logger.warning("%s%s is not a setting, and is ignored: %s", key, where, suggest(key, known))
+            hint = suggest(key, known, prefix=OURS if key.startswith(OURS) else SGLANG)
+            logger.warning("%s%s is not a setting, and is ignored: %s", key, where, hint)
 
     def read(names: dict[str, str]) -> Settings:
         settings = Settings()
         for key, name in names.items():
             if key in given:
-                kind = TAYLORSEER if key.endswith("TAYLORSEER") else FIELDS[name.removeprefix(SECONDARY)]
+                kind = TAYLORSEER if key.endswith("TAYLORSEER") else FIELDS[name.removeprefix(SECONDARY)].kind
                 settings[name] = kind.read(key + where, given[key])
         return settings
 
@@ -67,7 +60,7 @@ def _read_bins(given: Mapping[str, str], where: str) -> Setting:
     for key, other in (BINS, BINS[::-1]):
         if other not in given:
             raise ValueError(f"{key}{where} is {given[key]!r}, but {other} is not set: set both, or neither")
-    return FIELDS["mask"].read("/".join(BINS) + where, "/".join(unquote(given[key]) for key in BINS))
+    return MASK.read("/".join(BINS) + where, "/".join(unquote(given[key]) for key in BINS))
 
 
 def _replace_dmd(settings: Settings, given: Mapping[str, str], where: str) -> None:

@@ -6,23 +6,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from dbcache.settings.fields import FIELDS, RULE, SECONDARY, SWITCH, Kind, Setting, Settings, suggest
+from dbcache.config.fields import FIELDS, RULE, SECONDARY, Settings
+from dbcache.config.values import SWITCH, TAYLORSEER, Setting, suggest
 
-TAYLORSEER = Kind(lambda value: "taylor" if SWITCH.parse(value) else "reuse", SWITCH.allowed)
-PEER_NAMES = {
-    "Fn_compute_blocks": "fn",
-    "Bn_compute_blocks": "bn",
-    "residual_diff_threshold": "threshold",
-    "max_warmup_steps": "warmup",
-    "max_continuous_cached_steps": "max_consecutive",
-    "max_cached_steps": "max_cached",
-    "steps_computation_mask": "mask",
-    "scm_steps_mask_policy": "mask",
-    "steps_computation_policy": "mask_policy",
-    "scm_steps_policy": "mask_policy",
-    "enable_taylorseer": "forecast",
-    "taylorseer_order": "taylor_order",
-}
+PEER_NAMES = {key: name for name, spec in FIELDS.items() for key in spec.keys.split()}
 OBSERVED = ("enable_separate_cfg", "num_inference_steps")
 # Peer keys that we don't honour, with the defaults at which that makes no difference. Null is one too.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -54,8 +41,11 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 CACHE_DIT_DEFAULTS = {"fn": 8, "threshold": 0.08, "warmup": 8, "max_consecutive": None}
 
 
-def read_keys(data: Any, source: str = "") -> Settings:
-    """The settings in a dictionary or a config object. `source` is the file that it came from."""
+def read_keys(data: Any, source: str = "", *, fill_defaults: bool = True) -> Settings:
+    """The settings in a dictionary or a config object. `source` is the file that it came from.
+
+    With `fill_defaults`, keys that cache-dit's `cache_config` section leaves out take cache-dit's defaults.
+    """
     keys = _as_dict(data, source or "a config")
     where = f" in {source}" if source else ""
     if "cache_config" not in keys:
@@ -63,7 +53,7 @@ def read_keys(data: Any, source: str = "") -> Settings:
     section = _as_dict(keys.pop("cache_config"), f"cache_config{where}")
     settings = _read([*keys.items(), *section.items()], "", where)
     # The serving stacks use this section's name too, with their own defaults. They name the backend.
-    if "cache_backend" not in keys | section and "speedup" not in settings:
+    if fill_defaults and "cache_backend" not in keys | section and "speedup" not in settings:
         for name, value in CACHE_DIT_DEFAULTS.items():
             settings.setdefault(name, Setting(value, f"cache-dit's default {name}{where}", value))
     return settings
@@ -104,7 +94,7 @@ def _read(items: Iterable[tuple[Any, Any]], expert: str, where: str) -> Settings
         elif name == "secondary":
             settings |= _read(_as_dict(given, origin).items(), SECONDARY, where)
         else:
-            setting = (TAYLORSEER if key == "enable_taylorseer" else FIELDS[name]).read(origin, given)
+            setting = (TAYLORSEER if key == "enable_taylorseer" else FIELDS[name].kind).read(origin, given)
             first = settings.setdefault(expert + name, setting)
             if first.value != setting.value:
                 raise ValueError(f"{first.origin} is {first.given!r} and {origin} is {given!r}: keep one")

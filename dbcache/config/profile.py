@@ -4,13 +4,17 @@ import json
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_serializer, model_validator
 
-from dbcache.textfile import read_text
+from dbcache.config.textfile import read_text
 
-MAX_BYTES = 32 * 2**20
+MAX_BYTES = 32 * 2**20  # a Gram matrix of 1,000 steps takes 20 MB
+MAX_STEPS = 2000
+
+# Checked up to the first fault: a list of them all can take gigabytes.
+Numbers = Annotated[tuple[float, ...], Field(fail_fast=True, max_length=MAX_STEPS + 1)]
 
 
 class _Record(BaseModel):
@@ -22,7 +26,7 @@ class Identity(_Record):
 
     model_class: str
     blocks: int
-    biases: tuple[float, ...] = ()  # the start of one bias, where it could be read
+    biases: Numbers = ()  # the start of one bias, where it could be read
 
     def __str__(self) -> str:
         return f"{self.model_class} with {self.blocks} blocks"
@@ -38,8 +42,8 @@ class Identity(_Record):
 class MeasuredResponse(_Record):
     """How each step's prediction answered an error in the sample."""
 
-    follows: tuple[float, ...]
-    scatters: tuple[float, ...]
+    follows: Numbers
+    scatters: Numbers
     growth: float = Field(ge=0, le=100)
 
 
@@ -47,11 +51,13 @@ class Profile(_Record):
     """Made by `dbcache.calibrate`, and used as `DBCacheConfig(speedup=4, profile=...)`."""
 
     version: Literal[1, 2] = 1
-    experts: tuple[tuple[str, Identity], ...]
+    experts: Annotated[tuple[tuple[str, Identity], ...], Field(fail_fast=True)]
     scheduler: str
-    levels: tuple[float, ...]  # each step's share of noise
+    levels: Numbers  # each step's share of noise
     switch: int | None  # the second expert's first step
-    gram: tuple[tuple[float, ...], ...]  # of the starting sample and each step's clean prediction
+    gram: Annotated[
+        tuple[Numbers, ...], Field(fail_fast=True)
+    ]  # of the starting sample and each step's clean prediction
     blend: float = Field(default=0.5, ge=0)  # how much of the assumed motion is mixed in
     search: bool = True  # whether the steps are searched for, or evenly spread
     response: MeasuredResponse | None = None  # from version 2 on

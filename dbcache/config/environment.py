@@ -3,9 +3,10 @@
 import os
 from collections.abc import Mapping
 
-from dbcache.settings.fields import SWITCH, Settings, unquote
-from dbcache.settings.files import read_file
-from dbcache.settings.variables import CONFIG, read_variables
+from dbcache.config.fields import Settings
+from dbcache.config.files import read_file
+from dbcache.config.values import SWITCH, unquote
+from dbcache.config.variables import CONFIG, read_variables
 
 
 def read_environment(environ: Mapping[str, str] | None = None) -> Settings:
