@@ -11,16 +11,16 @@ from rich.progress import Progress
 
 from dbcache import hooks
 from dbcache.adapters.calls import check_call, replay
-from dbcache.api import Cache, recording, target_of
+from dbcache.adapters.distributed import is_main
+from dbcache.api import Cache
 from dbcache.config import DBCacheConfig
 from dbcache.config.profile import MeasuredResponse, Profile
-from dbcache.distributed import is_main
-from dbcache.engine import routing
-from dbcache.engine.budget import FEWEST_STEPS
-from dbcache.engine.recording import Miss, Recording, Run
-from dbcache.engine.steering import Steering
+from dbcache.engine import caller, routing
+from dbcache.engine.installation import Installation
 from dbcache.engine.target import Target
+from dbcache.forecast.cache import FEWEST_STEPS
 from dbcache.forecast.motion import bending_of, resample_gram
+from dbcache.forecast.recording import Miss, Run
 from dbcache.forecast.response import USUAL_GROWTH, fit_answers
 
 _TRIAL_SPEEDUPS = (2.5, 3, 4, 5)  # cached runs show what the Gram matrix cannot: how the model answers an error
@@ -36,15 +36,18 @@ def calibrate(pipe: Any, calls: Sequence[Mapping[str, Any]], *, progress: bool =
     Args:
         calls: The keyword arguments of a few typical calls. Four are enough.
     """
-    target = target_of(pipe)
+    target = Target(pipe)
+    if target.keys[0] in routing.enabled:  # with the blocks and groups that `enable_cache` was told of
+        target = routing.enabled[target.keys[0]].target
     calls = _checked(target, calls)
     with Progress(console=Console(stderr=True), disable=not (progress and is_main())) as bar:
         work = len(calls) * (1 + sum(1 / speedup for speedup in _TRIAL_SPEEDUPS))
         task = bar.add_task("Calibrating", total=work)
 
         def record(index: int, speedup: float = 1, profile: Profile | None = None) -> Run:
-            run, config = Run(), DBCacheConfig(speedup=speedup, profile=profile)
-            run_with(target, calls[index], config, functools.partial(Recording, run), seed=index)
+            run = Run(DBCacheConfig(speedup=speedup, profile=profile))
+            with caller.changed(observer=run), routing.pipeline_call(Installation(run.config, target)):
+                replay(functools.partial(hooks.plain_class(pipe).__call__, pipe), calls[index], seed=index)
             if run.result is None:
                 raise ValueError("calibrate needs calls that run a whole loop of several steps through pipe.scheduler")
             bar.advance(task, 1 / speedup)
@@ -68,7 +71,7 @@ class Calibration:
     """
 
     def __init__(self, cache: Cache) -> None:
-        self._target = cache._target
+        self._target = cache._installation.target
         self._references: list[Run] = []
         self._misses: list[Miss] = []
 
@@ -76,8 +79,7 @@ class Calibration:
         """The profile of all requests so far. `generate` runs five times from one noise, and uncached the last time."""
 
         def record(speedup: float) -> Run:
-            run = Run()
-            with routing.setting(recording, (DBCacheConfig(speedup=speedup), functools.partial(Recording, run))):
+            with caller.changed(observer=(run := Run(DBCacheConfig(speedup=speedup)))):
                 generate()
             if run.result is None:
                 raise ValueError("calibration needs a whole loop of several steps through the request's scheduler")
@@ -89,14 +91,6 @@ class Calibration:
         self._misses += [miss for miss in misses if miss.answers and 0 < miss.error < np.inf]
         profile = _with_response(_with_motion(self._target, self._references), self._misses)
         return next(iter(self._target.ranks().gather(profile).values()))  # ranks may hold different shards
-
-
-def run_with(
-    target: Target, call: Mapping[str, Any], config: DBCacheConfig, steering: Callable[..., Steering], seed: int = 0
-) -> Any:
-    """Run one call with a `Steering` of one's own, past any cache that is on."""
-    with target.pipeline_call(lambda schedule: target.open_request(config, schedule, steering)):
-        return replay(functools.partial(hooks.plain_class(target.pipe).__call__, target.pipe), call, seed)
 
 
 def _checked(target: Target, calls: Any) -> list[dict[str, Any]]:

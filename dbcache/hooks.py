@@ -1,11 +1,10 @@
-"""The hook registry: intercept methods of one object, and of no other instance of its class.
+"""Intercept methods of one object, and of no other instance of its class.
 
 A hooked object gets a subclass of its class, of the same name, shared by all hooked objects of that class. That
-sits outside `forward`, so offloading and parallelism hooks come and go beneath it. A handler is a generator:
+sits outside `forward`, so offloading and parallelism hooks come and go beneath it. A handler wraps the real method:
 
-    def handler(obj, args, kwargs):
-        output = yield      # runs the real method; return before this to skip it
-        return output
+    def handler(method, obj, args, kwargs):
+        return method(*args, **kwargs)
 """
 
 import copyreg
@@ -13,25 +12,23 @@ import functools
 import inspect
 import threading
 import weakref
-from collections.abc import Callable, Generator
-from contextvars import ContextVar
+from collections.abc import Callable
 from typing import Any, cast
 
 import torch
+from torch._C._dynamo.eval_frame import set_eval_frame
 
-Handling = Generator[None, Any, Any]
-Handler = Callable[[Any, list[Any], dict[str, Any]], Handling]
-
-RUN = object()
-prepared: ContextVar[dict[int, Any] | None] = ContextVar("dbcache_prepared", default=None)
-"""Answers for the next call of some objects, by their ids: an output, or `RUN`. They spare it the handler."""
+Method = Callable[..., Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+Handler = Callable[[Method, Any, Args, Kwargs], Any]
 
 _WHY_UNTRACED = (
     "dbcache decides here, between graphs. With fullgraph=True, use compile_repeated_blocks, or compile a "
     "pipeline's whole transformer and use DBCacheConfig(speedup=...)"
 )
 _UNTRACED = {"reason": _WHY_UNTRACED} if "reason" in inspect.signature(torch.compiler.disable).parameters else {}
-_keep_untraced: Callable[..., Any] = torch.compiler.disable
+_keep_untraced: Method = torch.compiler.disable
 
 _lock = threading.RLock()
 _users: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
@@ -92,48 +89,28 @@ def _passing_for_base(metaclass: Any) -> Any:
     return type("Hooked", (metaclass,), {"__eq__": equal, "__hash__": type.__hash__})
 
 
-def _intercept(base: Any, name: str, handler: Handler) -> Callable[..., Any]:
+def _intercept(base: Any, name: str, handler: Handler) -> Method:
+    """torch.compile is kept out of the handler. It still compiles the real method, if it was asked to."""
     defined = any(name in vars(cls) for cls in base.__mro__)
 
-    def method(self: Any, /, *positional: Any, **kwargs: Any) -> Any:
-        if (answers := prepared.get()) and id(self) in answers:
-            answer = answers.pop(id(self))
-            return getattr(base, name)(self, *positional, **kwargs) if answer is RUN else answer
-        args = list(positional)
-        handling = handler(self, args, kwargs)
-        done, output = _resume(handling.send, None)
-        if done:
-            return output
+    def hooked(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        compiler = set_eval_frame(None)
         try:
-            if defined:
-                output = getattr(base, name)(self, *args, **kwargs)
-            else:  # a wrapper, such as a compiled module, forwards the method
-                output = base.__getattr__(self, name)(*args, **kwargs)
-        except BaseException as error:
-            _resume(handling.throw, error)
-            raise
-        return _resume(handling.send, output)[1]
+            # A wrapper, such as a compiled module, does not define the method but forwards it.
+            real = getattr(base, name).__get__(self) if defined else base.__getattr__(self, name)
+            return handler(functools.partial(_call_under, compiler, real), self, args, kwargs)
+        finally:
+            set_eval_frame(compiler)
 
-    untraced: Callable[..., Any] = _keep_untraced(method, recursive=False, **_UNTRACED)
-    # Or the compiler looks at it again in each call, which the stance "fail_on_recompile" takes for a recompilation.
-    torch._dynamo.eval_frame.skip_code(method.__code__)
+    untraced: Method = _keep_untraced(hooked, recursive=False, **_UNTRACED)
+    # Otherwise the compiler inspects the frame in each call, which "fail_on_recompile" takes for a recompilation.
+    torch._dynamo.eval_frame.skip_code(hooked.__code__)
     return functools.wraps(getattr(base, name), updated=())(untraced) if defined else untraced
 
 
-def _without_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The compiler is kept out of the handlers alone. It still compiles the real method, if it was asked to."""
-    frames: Any = torch._dynamo.eval_frame
-    if not hasattr(frames, "FrameExecStrategy"):
-        return _keep_untraced(function)  # type: ignore[no-any-return]
-    # Marking the code has the same effect as that wrapper, and costs nothing in a call.
-    skip = frames.FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames.FrameExecStrategy(skip, skip))
-    return function
-
-
-@_without_compiler
-def _resume(advance: Callable[[Any], Any], value: Any) -> tuple[bool, Any]:
+def _call_under(compiler: Any, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+    outer = set_eval_frame(compiler)
     try:
-        return False, advance(value)
-    except StopIteration as stop:
-        return True, stop.value
+        return method(*args, **kwargs)
+    finally:
+        set_eval_frame(outer)

@@ -1,10 +1,47 @@
-"""What the cache did in one request."""
+"""What the cache did in one request. This record is only written: no decision reads it."""
 
+import logging
 from collections import Counter
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from enum import StrEnum
+from typing import Any, NamedTuple
 
-from dbcache.policy import Reason
+logger = logging.getLogger("dbcache")
+
+
+class Reason(StrEnum):
+    """Why a call was computed or skipped."""
+
+    FIRST = "first step"
+    NEW_INPUT = "input of another shape"
+    WARMUP = "warm-up"
+    MASK = "mask"
+    MAX_CACHED = "max_cached"
+    MAX_CONSECUTIVE = "max_consecutive"
+    CHANGED = "not below threshold"
+    NOT_FINITE = "NaN or infinity"
+    SIMILAR = "below threshold"
+    FOLLOWS = "as the first branch"
+    PLAN = "plan"
+    GRADIENTS = "gradients on"
+    SIDE_EFFECT = "writes a cache"
+    TOO_MANY_CALLS = "too many calls in a step"
+    DISABLED = "disabled"
+
+
+class Verdict(NamedTuple):
+    skip: bool
+    reason: Reason
+    difference: float | None = None
+
+
+class Note(NamedTuple):
+    """A remark on a request. Its code is stable, and listed in docs/troubleshooting.md."""
+
+    code: str
+    text: str
+    warns: bool = True
+
 
 _LETTERS = {
     Reason.FIRST: "F",
@@ -44,6 +81,10 @@ class Stats:
     blocks_total: int = 0
     bytes_held: int = 0
     notes: list[str] = field(default_factory=list)
+    note_codes: list[str] = field(default_factory=list)
+    completed: bool = False
+    seconds: float = field(default=0.0, compare=False)
+    config: dict[str, Any] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, ready for JSON."""
@@ -60,14 +101,14 @@ class Stats:
 
     @property
     def _work(self) -> str:
-        return (
+        return ("" if self.completed else "NOT COMPLETED: ") + (
             f"{self.blocks_run} of {self.blocks_total} blocks ran "
             f"({self.blocks_total / max(self.blocks_run, 1):.2f}x less work), {self.bytes_held / 1e6:.2f} MB held"
         )
 
     def __str__(self) -> str:
         if not self.decisions:
-            return "no request has run yet"
+            return "the request failed before its first step" if self.config else "no request has run yet"
         rows: dict[str, dict[int, str]] = {}
         for decision in self.decisions:
             rows.setdefault(f"{decision.expert} {decision.branch}", {})[decision.step] = decision.letter
@@ -80,9 +121,9 @@ class Stats:
         return "\n".join([*timeline, ", ".join(f"{key} ({n})" for key, n in legend.items()), self._work, *self.notes])
 
     def why_nothing_was_skipped(self) -> str | None:
-        if any(decision.skipped for decision in self.decisions):
-            return None
         counts = Counter(decision.reason for decision in self.decisions)
+        if any(decision.skipped for decision in self.decisions) or set(counts) <= {Reason.PLAN}:
+            return None
         reasons = ", ".join(f"{reason} ({count} calls)" for reason, count in counts.most_common())
         differences = [d.difference for d in self.decisions if d.difference is not None]
         if not differences:

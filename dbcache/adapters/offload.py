@@ -28,7 +28,8 @@ class OffloadGroups:
             group.offload_()
 
     def run(self, block: nn.Module) -> None:
-        """Call before a block that runs after skipped ones. diffusers itself makes up for a missed prefetch."""
+        """Call before a block runs. diffusers itself makes up for a missed prefetch."""
+        self._skipping = False
         if self._missed and (group := private.offload_group(block)[0]) in self._missed:
             self._missed.remove(group)
             group.onload_()

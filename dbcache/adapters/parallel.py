@@ -1,39 +1,43 @@
 """Finding the ranks that a model's blocks make collectives with."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import cast
 
 import torch.distributed as dist
 from torch import nn
 
 from dbcache.adapters import private
-from dbcache.distributed import Ranks
+from dbcache.adapters.distributed import SyncGroup
 
 Groups = tuple[dist.ProcessGroup, ...]
 
 _joined: dict[Groups, Groups] = {}
 
 
-def find_ranks(models: Iterable[nn.Module], given: Sequence[dist.ProcessGroup]) -> Ranks:
-    """`given` are the groups of a stack that shards by itself; the first of them splits the tokens."""
+def find_ranks(models: Sequence[nn.Module], given: Sequence[dist.ProcessGroup], gpu: int) -> SyncGroup:
+    """`given` are the groups of a stack that shards by itself; the first of them splits the tokens.
+
+    `gpu` serves where the weights are offloaded.
+    """
     if not (dist.is_available() and dist.is_initialized()):
-        return Ranks()
+        return SyncGroup()
     sequences, weights = list(given), []
     for model in map(private.uncompiled, models):
         if (group := private.context_parallel_group(model)) is not None:
             sequences.append(group)
         weights += _weight_groups(model)
-    return Ranks(_join(sequences + weights), next(iter(sequences), None), same_input=not (given or weights))
+    gpu = next((weight.device.index for model in models for weight in model.parameters() if weight.is_cuda), gpu)
+    return SyncGroup(_join(sequences + weights, gpu), next(iter(sequences), None), not (given or weights), gpu)
 
 
-def _join(groups: Sequence[dist.ProcessGroup]) -> Groups:
+def _join(groups: Sequence[dist.ProcessGroup], gpu: int) -> Groups:
     """One group of all the ranks that `groups` tie together, or else the fewest that reach them in turn."""
     members: dict[frozenset[int], dist.ProcessGroup] = {}
     for group in groups:
         members.setdefault(frozenset(dist.get_process_group_ranks(group)), group)
     axes = tuple(group for ranks, group in members.items() if len(ranks) > 1 and not any(ranks < o for o in members))
     if len(axes) > 1 and axes not in _joined:
-        states = Ranks(axes).gather(private.new_group_state())
+        states = SyncGroup(axes, gpu=gpu).gather(private.new_group_state())
         if len(states) == dist.get_world_size():
             _joined[axes] = (cast(dist.ProcessGroup, dist.group.WORLD),)
         elif None not in states.values() and len(set(states.values())) == 1:

@@ -18,6 +18,10 @@ class Schedule:
     begin: int = 0  # where the first step lies in the scheduler's timesteps
     boundary: float | None = None  # the timestep below which the second expert takes over
 
+    @property
+    def order(self) -> int:
+        return getattr(self.scheduler, "order", 1)
+
     def switch(self) -> int | None:
         """The second expert's first step, if the pipeline tells."""
         if self.boundary is None:
@@ -34,7 +38,7 @@ def check_scheduler(scheduler: Any) -> None:
         )
 
 
-def read_schedule(scheduler: Any, pipe: Any, begin: int | None) -> Schedule | None:
+def read_schedule(scheduler: Any, begin: int | None, pipe: Any, boundary: float | None) -> Schedule | None:
     """None if `set_timesteps` has not been called: a fresh scheduler lists all its training timesteps."""
     timesteps = getattr(scheduler, "timesteps", None)
     trained = getattr(getattr(scheduler, "config", None), "num_train_timesteps", None)
@@ -43,7 +47,8 @@ def read_schedule(scheduler: Any, pipe: Any, begin: int | None) -> Schedule | No
     if begin is None:
         begin = getattr(scheduler, "step_index", None) or getattr(scheduler, "begin_index", None) or 0
     ratio = getattr(getattr(pipe, "config", None), "boundary_ratio", None)
-    boundary = ratio * trained if ratio is not None and trained else None
+    if ratio is not None and trained:
+        boundary = ratio * trained
     return Schedule(len(timesteps) - begin, scheduler, begin, boundary)
 
 

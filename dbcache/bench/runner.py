@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 from rich.console import Console
 
 from dbcache.adapters.calls import check_call
+from dbcache.adapters.distributed import is_main
 from dbcache.adapters.models import find_blocks, find_experts
 from dbcache.adapters.private import other_cache
 from dbcache.bench import measure, report, terminal
@@ -29,7 +30,6 @@ from dbcache.bench.results import DBCACHE, Clock, Results, Row, Sample, Timing
 from dbcache.bench.store import open_results
 from dbcache.bench.ulysses import from_main
 from dbcache.config.environment import switched_off
-from dbcache.distributed import is_main
 from dbcache.engine import routing
 
 Redo = Literal["timings", "dbcache", "peers"]
@@ -121,7 +121,7 @@ def check_input(pipe: Any, calls: Sequence[Call]) -> None:
     for expert in find_experts(pipe).values():
         if mend := other_cache(expert, find_blocks(expert)):
             raise ValueError(f"the baseline must be uncached, but {mend}")
-    if pipe in routing.pipelines:
+    if pipe in routing.enabled:
         raise ValueError("the baseline must be uncached, but dbcache is on: call disable_cache(pipe) first")
     for call in calls:
         check_call(pipe, call)

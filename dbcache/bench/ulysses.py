@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from dbcache.distributed import is_main
+from dbcache.adapters.distributed import is_main
 
 T = TypeVar("T")
 

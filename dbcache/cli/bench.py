@@ -52,9 +52,9 @@ def bench(
     shared = options.read_arguments(steps, size, frames, image, arguments)
     out = options.make_folder(out)
 
+    from dbcache.adapters.distributed import is_main
     from dbcache.bench import methods, pipelines, run
     from dbcache.bench.ulysses import leave
-    from dbcache.distributed import is_main
 
     pipe = pipelines.load_pipeline(
         model,

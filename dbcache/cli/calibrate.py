@@ -14,7 +14,7 @@ from dbcache.cli import options
 if TYPE_CHECKING:
     from dbcache.bench.results import Row
     from dbcache.bench.runner import Runner
-    from dbcache.profile import Profile
+    from dbcache.config.profile import Profile
 
 FITTED_PROMPTS = 4
 SPEEDUPS = (2, 3, 4, 5)
@@ -53,11 +53,11 @@ def calibrate(
     report = report and options.make_folder(report)
 
     import dbcache
+    from dbcache.adapters.distributed import is_main
     from dbcache.bench import pipelines, terminal
     from dbcache.bench.report import write
     from dbcache.bench.runner import check_input, open_runner
     from dbcache.bench.ulysses import leave
-    from dbcache.distributed import is_main
 
     pipe = pipelines.load_pipeline(
         model, pipeline=pipeline, dtype=dtype, device=device, offload=offload, compile=compile, ulysses=ulysses
@@ -98,7 +98,7 @@ def _compare(runner: "Runner", profile: "Path | Profile", steps: int, unseen: in
     """Score each speedup without the profile, with it and as fewer steps, and print them side by side."""
     from dbcache.bench import terminal
     from dbcache.bench.methods import Setting, fewer_steps, ours
-    from dbcache.engine.budget import FEWEST_STEPS
+    from dbcache.forecast.cache import FEWEST_STEPS
 
     tried: dict[float, dict[str, Setting]] = {}
 

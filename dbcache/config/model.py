@@ -118,6 +118,20 @@ class DBCacheConfig(Fields):
         return hash(tuple(value for name, value in self if name != "profile"))
 
 
+def overridden(config: DBCacheConfig, changes: Mapping[str, Any]) -> DBCacheConfig:
+    """As `replace`, but within `secondary` too only what is named changes."""
+    if config.secondary and changes.get("secondary"):
+        named = DBCacheConfig(secondary=changes["secondary"]).secondary or {}
+        changes = {**changes, "secondary": {**config.secondary, **named}}
+    return config.replace(**changes)
+
+
+def plain_values(config: DBCacheConfig) -> dict[str, Any]:
+    """The settings that apply, ready for JSON. A profile is named, not spelled out."""
+    profile = config.profile and (config._profile_path or repr(config.profile))
+    return config.model_dump(mode="json", exclude={"profile"}) | {"profile": profile}
+
+
 class _ReadOnly(dict[str, Any]):
     """A dictionary that is as frozen as the config that holds it, and still pickles."""
 

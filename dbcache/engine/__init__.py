@@ -1,1 +1,1 @@
-"""A request as it runs: a session finds it, a rule decides each model call, and a pass decides each block call."""
+"""Who is calling, in which request, at which step, for which guidance branch."""

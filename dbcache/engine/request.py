@@ -1,49 +1,44 @@
-"""One denoising loop: its clock, its stats, and the rule that decides its model calls."""
+"""A request is one denoising loop. It owns every cached tensor, and hands each model call to one of the two caches."""
 
+import functools
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import Any, Protocol
 
 import torch
 from torch import nn
 
-from dbcache.adapters.models import Expert, check_latent
+from dbcache import hooks
+from dbcache.adapters import private
+from dbcache.adapters.distributed import SyncGroup
+from dbcache.adapters.experts import Call, Expert, check_latent
 from dbcache.adapters.schedulers import Schedule
-from dbcache.clock import Clock
+from dbcache.adapters.tensors import named_tensors, signature_of
+from dbcache.blockcache.cache import BlockCache
 from dbcache.config import DBCacheConfig
-from dbcache.distributed import Ranks
-from dbcache.engine.steering import Steering
-from dbcache.hooks import Handling
-from dbcache.policy import Reason, Verdict
-from dbcache.stats import Decision, Stats
-from dbcache.streams import form_of, named_tensors
-
-logger = logging.getLogger("dbcache")
+from dbcache.config.model import plain_values
+from dbcache.engine import caller
+from dbcache.engine.steps import Clock
+from dbcache.forecast.cache import StepCache
+from dbcache.forecast.corrector import Corrector
+from dbcache.hooks import Args, Kwargs, Method
+from dbcache.stats import Decision, Note, Reason, Stats, Verdict, logger
 
 # More calls than this in one step are steps that we fail to see, and each would hold tensors of its own.
 MAX_BRANCHES = 16
+_NOT_FINITE = Note(
+    "probe_not_finite", "the probe saw NaN or infinity, or a residual of zero, so those steps were computed"
+)
 
 
-@dataclass(frozen=True)
-class Call:
-    """One call of an expert."""
+class Observer(Protocol):
+    """Watches requests, which run with its settings."""
 
-    expert: Expert
-    branch: str
-    form: object  # of its arguments; stored results serve only calls of the same form
-    opens_step: bool
+    config: DBCacheConfig
 
-
-class Rule(Protocol):
-    @property
-    def nbytes(self) -> int: ...
-    def facts(self) -> dict[str, Any]:
-        """What all ranks must agree on, beside the config."""
-
-    def call(self, call: Call) -> Handling: ...
-    def forget(self, expert: str) -> None: ...
-    def close(self, *, completed: bool) -> None: ...
+    def after_step(self, corrector: Corrector, step: int, result: Any) -> None: ...
 
 
 class Request:
@@ -52,99 +47,128 @@ class Request:
         config: DBCacheConfig,
         schedule: Schedule,
         experts: Mapping[int, Expert],
-        ranks: Ranks,
-        make_rule: Callable[["Request"], Rule],
-        make_steering: Callable[..., Steering],
+        ranks: SyncGroup,
+        valid_tokens: Callable[[], int] | None,
     ) -> None:
-        self.config, self.schedule, self.experts, self.ranks = config, schedule, experts, ranks
-        self.clock = Clock(schedule.steps)
-        self.stats = Stats(schedule.steps)
-        self._leading: Expert | None = None
-        self._rule: Rule | None = None
-        self._skipped: bool | None = None  # whether any call of this step was; None before the first
-        self.steering: Steering | None = None
-        if config.enabled and (config.speedup is not None or config.payback):
-            self.steering = make_steering(schedule, config.profile, self.note)
+        self.schedule, self.clock, self.stats = schedule, Clock(), Stats(schedule.steps, config=plain_values(config))
+        self._experts, self._ranks, self._observer = experts, ranks, caller.current().observer
+        self._began = time.perf_counter()
+        self._expert: Expert | None = None  # of the latest step's first call
+        self._skipped: bool | None = None  # whether any call of this step was; None before its first
+        self._answered = -1  # the step of the latest call, if that returned
+        self._block_hooks = ExitStack()
+        self._cache: BlockCache | StepCache | None = None
+        self._corrector: Corrector | None = None
         facts = config.model_dump(mode="json") | {"the number of steps": schedule.steps}
         if ranks.groups:  # it waits for the device
             facts["the second expert's first step"] = schedule.switch()
         try:
-            self._rule = make_rule(self) if config.enabled else None
+            if config.enabled and (config.speedup is not None or config.payback):
+                self._corrector = Corrector(schedule, config.profile, self.note)
+            if self._corrector is not None and config.speedup is not None:
+                self._cache = StepCache(config, experts.values(), self._corrector, ranks, self._record, self.note)
+                facts["the steps to compute"] = self._cache.plan
+            elif config.enabled:
+                self._cache = BlockCache(config, schedule, ranks, valid_tokens, self._record)
         except ValueError as error:
             ranks.require_same(facts | {"an error": str(error)})  # no rank may leave before the others know
             raise
-        ranks.require_same(facts | {"an error": None} | (self._rule.facts() if self._rule else {}))
+        ranks.require_same(facts | {"an error": None})
 
-    def call(self, model: nn.Module, name: str | None, args: Sequence[Any], kwargs: dict[str, Any]) -> Handling:
-        expert = self.experts[id(model)]
-        opens_step = self.clock.calls == 0
-        form = form_of(args), form_of(kwargs), torch.is_inference_mode_enabled()
-        call = Call(expert, self.clock.branch(expert.name, name), form, opens_step)
-        if self._rule is None:
-            return (yield from self._compute(call, Reason.DISABLED))
-        if not self.stats.decisions:
-            check_latent(expert, next(iter(named_tensors(expert.parameters, args, kwargs).values()), None))
-        if opens_step:
-            if self._leading not in (None, expert):
-                self._rule.forget(self._leading.name)
-                if self.steering is not None:
-                    self.steering.expert_changes(self.clock.step)
-            self._leading = expert
-            if self.steering is not None:
-                self.steering.open_step(self.clock.step, self.ranks)
-        if torch.is_grad_enabled():
-            return (yield from self._compute(call, Reason.GRADIENTS))
-        if expert.writes_cache(args, kwargs):
-            return (yield from self._compute(call, Reason.SIDE_EFFECT))
-        if self.clock.calls > MAX_BRANCHES:
-            return (yield from self._compute(call, Reason.TOO_MANY_CALLS))
-        output = yield from self._rule.call(call)
-        if self.steering or not self.stats.decisions[-1].skipped:  # a skip stores nothing
-            held = self._rule.nbytes + (self.steering.nbytes if self.steering else 0)
+    def on_model_call(self, method: Method, model: nn.Module, args: Args, kwargs: Kwargs, name: str | None) -> Any:
+        expert, clock = self._experts[id(model)], self.clock
+        signature = signature_of(args), signature_of(kwargs), torch.is_inference_mode_enabled()
+        opens_step = not clock.calls
+        call = Call(expert, clock.step, clock.branch(expert.name, name), signature, opens_step)
+        run = functools.partial(method, *args, **kwargs)
+        self._answered = -1
+        if self._cache is not None and opens_step:
+            if self._expert is None:
+                check_latent(expert, next(iter(named_tensors(expert.parameters, args, kwargs).values()), None))
+                self._hook_blocks()
+            self._open_step(self._cache, expert)
+        if self._cache is None:
+            output = self._compute(call, run, Reason.DISABLED)
+        elif torch.is_grad_enabled():
+            output = self._compute(call, run, Reason.GRADIENTS)
+        elif expert.writes_cache(args, kwargs):
+            output = self._compute(call, run, Reason.SIDE_EFFECT)
+        elif clock.calls.total() > MAX_BRANCHES:
+            output = self._compute(call, run, Reason.TOO_MANY_CALLS)
+        else:
+            with caller.changed(on_block=self._cache.on_block if isinstance(self._cache, BlockCache) else None):
+                output = self._cache.on_model_call(call, run)
+            held = self._cache.nbytes + (self._corrector.nbytes if self._corrector else 0)
             self.stats.bytes_held = max(self.stats.bytes_held, held)
+        self._answered = call.step
         return output
 
-    def step(self, args: list[Any], kwargs: dict[str, Any], proceed: Handling) -> Handling:
-        """Handles the scheduler's `step`."""
+    def on_scheduler_step(self, method: Method, args: Args, kwargs: Kwargs) -> Any:
         skipped, self._skipped = self._skipped, None
-        if self.steering is None:
-            return proceed
-        return self.steering.step(self.clock.step, None if skipped is None else not skipped, args, kwargs, proceed)
+        if self._corrector is None:
+            return method(*args, **kwargs)
+        result = self._corrector.step(self.clock.step, None if skipped is None else not skipped, method, args, kwargs)
+        if self._observer is not None:
+            self._observer.after_step(self._corrector, self.clock.step, result)
+        return result
 
-    def record(self, call: Call, verdict: Verdict, blocks_run: int, blocks_total: int) -> None:
-        decision = Decision(
-            self.clock.step, call.expert.name, call.branch, verdict.skip, verdict.reason, verdict.difference
-        )
-        self.stats.decisions.append(decision)
+    def note(self, note: Note) -> None:
+        """Say something in the stats and the log, once."""
+        if note.code not in self.stats.note_codes:
+            self.stats.note_codes.append(note.code)
+            self.stats.notes.append(note.text)
+            if self._ranks.logs:
+                logger.log(logging.WARNING if note.warns else logging.INFO, note.text)
+
+    def close(self) -> None:
+        """Free every tensor, and finish the stats."""
+        cache, self._cache = self._cache, None
+        self._block_hooks.close()
+        if self._corrector is not None:
+            self._corrector.close()
+        self.stats.completed = self._answered == self.schedule.steps - 1
+        self.stats.seconds = time.perf_counter() - self._began
+        if cache is None:
+            return
+        cache.close(completed=self.stats.completed)
+        if self.stats.completed and (why := self.stats.why_nothing_was_skipped()):
+            self.note(Note("nothing_skipped", why))
+        if self._ranks.logs:
+            logger.debug("%s", self.stats)
+
+    def _hook_blocks(self) -> None:
+        """At the first call, so that a request that is refused leaves no hook behind."""
+        for expert in self._experts.values() if isinstance(self._cache, BlockCache) else ():
+            for block in (reference() for reference in expert.hooked):
+                plain = type(block)
+                self._block_hooks.callback(hooks.attach(block, __call__=_call_block))
+                private.register_like(type(block), plain)
+
+    def _open_step(self, cache: BlockCache | StepCache, expert: Expert) -> None:
+        if self._expert not in (None, expert):
+            cache.forget(self._expert)
+            if self._corrector is not None:
+                self._corrector.expert_changes(self.clock.step)
+        self._expert = expert
+        if self._corrector is not None:
+            self._corrector.open_step(self.clock.step, self._ranks)
+
+    def _compute(self, call: Call, run: Method, reason: Reason) -> Any:
+        """A call that neither cache may skip or store."""
+        if self._cache is not None:
+            self._cache.on_bypass(call)
+        self._record(call, call.expert.name, Verdict(False, reason), call.expert.size, call.expert.size)
+        return run()
+
+    def _record(self, call: Call, name: str, verdict: Verdict, blocks_run: int, blocks_total: int) -> None:
         self._skipped = bool(self._skipped) or verdict.skip
+        self.stats.decisions.append(Decision(call.step, name, call.branch, *verdict))
         self.stats.blocks_run += blocks_run
         self.stats.blocks_total += blocks_total
         if verdict.reason is Reason.NOT_FINITE:
-            self.note(
-                "the probe saw NaN or infinity, or a residual of zero, so those steps were computed", logging.WARNING
-            )
+            self.note(_NOT_FINITE)
 
-    def note(self, text: str, level: int = logging.INFO) -> None:
-        """Say something in the stats and the log, once."""
-        if text not in self.stats.notes:
-            self.stats.notes.append(text)
-            if self.ranks.logs:
-                logger.log(level, text)
 
-    def close(self, *, completed: bool) -> None:
-        """Free every tensor."""
-        if self.steering is not None:
-            self.steering.close()
-        rule, self._rule = self._rule, None
-        if rule is None:
-            return
-        rule.close(completed=completed)
-        planned = all(decision.reason is Reason.PLAN for decision in self.stats.decisions)  # as asked, or as warned
-        if completed and not planned and (why := self.stats.why_nothing_was_skipped()):
-            self.note(why, logging.WARNING)
-        if self.ranks.logs:
-            logger.debug("%s", self.stats)
-
-    def _compute(self, call: Call, reason: Reason) -> Handling:
-        self.record(call, Verdict(False, reason), call.expert.size, call.expert.size)
-        return (yield)
+def _call_block(method: Method, block: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+    on_block = caller.current().on_block
+    return method(*args, **kwargs) if on_block is None else on_block(method, block, args, kwargs)

@@ -1,138 +1,173 @@
 """The hooks on pipelines, models and schedulers. They hold no state: each finds the caller's session."""
 
+import functools
+import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, cast
 
-from torch import nn
+from torch import Tensor, nn
 
 from dbcache import hooks
-from dbcache.engine.session import Session, session_of_caller
-from dbcache.hooks import Handling
+from dbcache.adapters import schedulers
+from dbcache.adapters.models import parameters_of
+from dbcache.adapters.tensors import named_tensors
+from dbcache.engine import caller
+from dbcache.engine.installation import Installation
+from dbcache.engine.session import Session
+from dbcache.engine.steps import MarkedSteps, SchedulerSteps, StepSource
+from dbcache.hooks import Args, Kwargs, Method
 
-T = TypeVar("T")
+enabled: weakref.WeakKeyDictionary[Any, Installation] = weakref.WeakKeyDictionary()
+"""The pipelines and bare models that the cache is on."""
 
-
-@dataclass(frozen=True)
-class Scope:
-    """A session that the caller opened, by calling a pipeline or with `cache.request`."""
-
-    session: Session
-    models: tuple[nn.Module, ...]
-    watch: Callable[[Any], None]
-
-
-_scopes: ContextVar[tuple[Scope, ...]] = ContextVar("dbcache_scopes", default=())
-_branch_name: ContextVar[str | None] = ContextVar("dbcache_branch_name", default=None)
-
-pipelines: weakref.WeakKeyDictionary[Any, Callable[[], AbstractContextManager[Any]]] = weakref.WeakKeyDictionary()
-"""How each enabled pipeline opens a session."""
-
-loops: weakref.WeakKeyDictionary[nn.Module, list[Session]] = weakref.WeakKeyDictionary()
-"""The standing sessions of each bare model, one for each scheduler that it was enabled with."""
+lock = threading.RLock()
 
 
-@contextmanager
-def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
-
-
-@contextmanager
-def scope(session: Session, models: Iterable[nn.Module]) -> Iterator[None]:
-    """Route this thread's calls of `models` to `session`. The hooks last no longer than that."""
+def install(installation: Installation, source: StepSource) -> None:
+    """Hook a pipeline. Or hook bare models, and give them a standing session with this source."""
+    target, standing = installation.target, installation.standing
     with ExitStack() as stack:
-        watched: list[Any] = []
+        if target.pipe is not None:
+            stack.callback(hooks.attach(target.pipe, __call__=_call_pipeline))
+        else:
+            # Sessions on other schedulers stay: other threads may be running them.
+            for key in [key for key in standing if standing[key].source.scheduler in (None, source.scheduler)]:
+                standing.pop(key).close()
+            standing[id(source.scheduler)] = Session(installation, source)
+            for session in standing.values():
+                _hook_scheduler(stack, session.source.scheduler)
+            for model in target.keys:
+                _hook_model(stack, model)
+                stack.callback(weakref.finalize(model, _end_standing, installation).detach)
+        enabled.update(dict.fromkeys(target.keys, installation))
+        installation.undo.close()
+        installation.undo = stack.pop_all()
 
-        def watch(scheduler: Any) -> None:
-            if scheduler is not None and id(scheduler) not in map(id, watched):
-                watched.append(scheduler)
-                stack.callback(hook_scheduler(scheduler))
 
-        opened = Scope(session, tuple(models), watch)
-        for model in opened.models:
-            stack.callback(hook_model(model))
-        watch(session.scheduler())
-        stack.enter_context(setting(_scopes, (opened, *_scopes.get())))
-        stack.callback(session.end, completed=False)
+def uninstall(installation: Installation) -> None:
+    installation.close_standing()
+    for key in installation.target.keys:
+        enabled.pop(key, None)
+    installation.undo.close()
+
+
+@contextmanager
+def scope(installation: Installation, source: StepSource) -> Iterator[None]:
+    """Route the caller's model calls to a new session. Its hooks last no longer than the block."""
+    session = Session(installation, source, tuple(installation.target.models().values()))
+    try:
+        for model in session.models:
+            _hook_model(session.hooks, model)
+        _watch_scheduler(session)
+        source.on_open(session)
+        yield
+    except BaseException:
+        session.close(failed=True)
+        raise
+    session.close()
+
+
+@contextmanager
+def pipeline_call(installation: Installation) -> Iterator[None]:
+    target = installation.target
+    pipe, outer = target.pipe, scope_of(*target.models().values())
+    if outer is not None and isinstance(outer.source, MarkedSteps):
+        yield
+        return
+    with scope(installation, SchedulerSteps(lambda: getattr(pipe, "scheduler", None), pipe)):
+        target.describe_on_all_ranks(installation.config_in_force())  # refuse before the text is encoded
         yield
 
 
-def scope_of(model: nn.Module) -> Scope | None:
-    return next((scope for scope in _scopes.get() if id(model) in map(id, scope.models)), None)
+def scope_of(*models: nn.Module) -> Session | None:
+    """The caller's innermost scoped session on any of these models."""
+    return next((each for each in caller.current().sessions if any(model in each.models for model in models)), None)
 
 
-def hook_pipeline(pipe: Any) -> Callable[[], None]:
-    return hooks.attach(pipe, __call__=_call_pipeline)
+def _hook_model(stack: ExitStack, model: nn.Module) -> None:
+    stack.callback(hooks.attach(model, __call__=_call_model, cache_context=_name_branch))
 
 
-def hook_model(model: nn.Module) -> Callable[[], None]:
-    return hooks.attach(model, __call__=_call_model, cache_context=_name_branch)
+def _hook_scheduler(stack: ExitStack, scheduler: Any) -> None:
+    if scheduler is not None:
+        stack.callback(hooks.attach(scheduler, step=_step_scheduler, set_timesteps=_set_timesteps))
 
 
-def hook_scheduler(scheduler: Any) -> Callable[[], None]:
-    return hooks.attach(scheduler, step=_step_scheduler, set_timesteps=_set_timesteps)
+def _watch_scheduler(session: Session) -> None:
+    scheduler = session.source.scheduler
+    if session.models and not any(scheduler is each for each in session.watched):
+        session.watched.append(scheduler)
+        _hook_scheduler(session.hooks, scheduler)
 
 
-def _call_pipeline(pipe: Any, args: list[Any], kwargs: dict[str, Any]) -> Handling:
-    if pipe not in pipelines:
-        return (yield)
-    with pipelines[pipe]():
-        return (yield)
+def _end_standing(installation: Installation) -> None:
+    """Free an abandoned loop's tensors along with its model."""
+    for session in list(installation.standing.values()):
+        session.end()
 
 
-def _call_model(model: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Handling:
-    if opened := scope_of(model):
-        session = opened.session
-        opened.watch(session.scheduler())  # a pipeline may replace its scheduler as it runs
-    elif standing := session_of_caller(loops.get(model, ()), model, args, kwargs):
-        session = standing
-    else:
-        for unclaimed in loops.get(model, [])[-1:]:
-            unclaimed.count_stray_call()
-        return (yield)
-    return (yield from session.on_model_call(model, _branch_name.get(), args, kwargs))
+def _call_pipeline(method: Method, pipe: Any, args: Args, kwargs: Kwargs) -> Any:
+    if pipe not in enabled:
+        return method(*args, **kwargs)
+    with pipeline_call(enabled[pipe]):
+        return method(*args, **kwargs)
 
 
-def _name_branch(model: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Handling:
-    return _named(args[0] if args else kwargs.get("name"), (yield))
+def _call_model(method: Method, model: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+    timestep = schedulers.timestep_of(named_tensors(parameters_of(model), args, kwargs))
+    standing = list(enabled[model].standing.values()) if model in enabled else []
+    if session := scope_of(model) or _owner_among(standing, timestep):
+        _watch_scheduler(session)  # a pipeline may replace it as it runs
+        return session.on_model_call(method, model, args, kwargs, timestep)
+    if standing:
+        standing[-1].count_stray_call()
+    return method(*args, **kwargs)
+
+
+def _owner_among(standing: list[Session], timestep: Tensor | None) -> Session | None:
+    """The session whose timesteps this one is a view of, or else the caller's own, or else one with no scheduler."""
+    owners = [
+        *(each for each in standing if schedulers.position_of(each.source.scheduler, timestep) is not None),
+        *(each for each in caller.current().sessions if each in standing),
+        *(each for each in standing if each.source.scheduler is None),
+    ]
+    return owners[0] if owners else None
+
+
+def _name_branch(method: Method, model: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+    return _named(args[0] if args else kwargs.get("name"), method(*args, **kwargs))
 
 
 @contextmanager
 def _named(name: str | None, context: AbstractContextManager[Any]) -> Iterator[Any]:
-    with setting(_branch_name, name), context as value:
+    with caller.changed(branch=name), context as value:
         yield value
 
 
-def _set_timesteps(scheduler: Any, args: list[Any], kwargs: dict[str, Any]) -> Handling:
+def _set_timesteps(method: Method, scheduler: Any, args: Args, kwargs: Kwargs) -> Any:
     for session in _sessions_on(scheduler):
-        session.claim()
-        session.restart()
-    return (yield)
+        source = cast(SchedulerSteps, session.source)
+        if session.models:
+            source.restart(session)
+        else:  # the next loop is this caller's
+            session.close()
+            session.installation.standing[id(scheduler)] = Session(session.installation, SchedulerSteps(source.find))
+    return method(*args, **kwargs)
 
 
-def _step_scheduler(scheduler: Any, args: list[Any], kwargs: dict[str, Any]) -> Handling:
-    return _step_through(_sessions_on(scheduler), scheduler, args, kwargs)
-
-
-def _step_through(sessions: list[Session], *call: Any) -> Handling:
-    """No closure: one that calls itself is a cycle, which would keep each step's tensors until a collection."""
-    if not sessions:
-        return (yield)
-    scheduler, args, kwargs = call
-    return (yield from sessions[0].on_scheduler_step(scheduler, args, kwargs, _step_through(sessions[1:], *call)))
+def _step_scheduler(method: Method, scheduler: Any, args: Args, kwargs: Kwargs) -> Any:
+    for session in reversed(_sessions_on(scheduler)):
+        method = functools.partial(session.on_scheduler_step, method)
+    return method(*args, **kwargs)
 
 
 def _sessions_on(scheduler: Any) -> list[Session]:
     """More than one only where two experts were enabled apart, with one scheduler."""
-    if scoped := [scope.session for scope in _scopes.get() if scope.session.scheduler() is scheduler]:
+    if scoped := [each for each in caller.current().sessions if each.models and each.source.scheduler is scheduler]:
         return scoped[:1]
-    models = [model for reference in loops.keyrefs() if (model := reference()) is not None]
-    standing = (session for model in models if not scope_of(model) for session in loops.get(model, ()))
-    return list(dict.fromkeys(session for session in standing if session.scheduler() is scheduler))
+    with lock:
+        bare = dict.fromkeys(each for key, each in enabled.items() if each.standing and not scope_of(key))
+    sessions = (installation.standing.get(id(scheduler)) for installation in bare)
+    return [each for each in sessions if each is not None and each.source.scheduler is scheduler]

@@ -1,31 +1,32 @@
 """What a user enabled the cache on. It is looked at anew for each request, so replaced parts are followed."""
 
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
-from dbcache.adapters.models import Expert, block_paths, describe, find_between, find_blocks, find_experts, identify
+from dbcache.adapters.distributed import SyncGroup
+from dbcache.adapters.experts import Expert, describe, identify
+from dbcache.adapters.models import block_paths, find_blocks, find_experts, find_stacks
 from dbcache.adapters.parallel import find_ranks
-from dbcache.adapters.schedulers import Schedule
 from dbcache.config import DBCacheConfig
 from dbcache.config.profile import Identity
-from dbcache.distributed import Ranks
-from dbcache.engine import routing
-from dbcache.engine.budget import BudgetRule
-from dbcache.engine.request import Request, Rule
-from dbcache.engine.session import Session
-from dbcache.engine.steering import Steering
-from dbcache.engine.threshold import ThresholdRule
 
 
 class Target:
     """A pipeline, or bare models, held weakly."""
 
-    def __init__(self, target: Any, blocks: Any, group: Any, valid_tokens: int | Callable[[], int] | None) -> None:
+    def __init__(
+        self,
+        target: Any,
+        blocks: Any = None,
+        each_list: bool = False,
+        group: Any = None,
+        valid_tokens: int | Callable[[], int] | None = None,
+    ) -> None:
         experts = find_experts(target)
         self._is_pipeline = not isinstance(target, nn.Module | list | tuple)
         if self._is_pipeline and not callable(target):
@@ -35,7 +36,7 @@ class Target:
             )
         keys = {"pipeline": target} if self._is_pipeline else experts
         self._keys = {name: weakref.ref(key) for name, key in keys.items()}
-        self._paths = {} if blocks is None else block_paths(experts, blocks)
+        self._paths, self._each_list = {} if blocks is None else block_paths(experts, blocks), each_list
         self._groups = list(group) if isinstance(group, list | tuple) else [] if group is None else [group]
         if not all(isinstance(group, dist.ProcessGroup) for group in self._groups):
             raise TypeError(
@@ -44,7 +45,8 @@ class Target:
             )
         if not (valid_tokens is None or callable(valid_tokens) or (type(valid_tokens) is int and valid_tokens >= 0)):
             raise ValueError(f"valid_tokens is {valid_tokens!r}, but must be a count or a function that gives one")
-        self._valid_tokens = (lambda: valid_tokens) if isinstance(valid_tokens, int) else valid_tokens
+        self._gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1  # type: ignore[no-untyped-call]
+        self.valid_tokens = (lambda: valid_tokens) if isinstance(valid_tokens, int) else valid_tokens
 
     @property
     def keys(self) -> list[Any]:
@@ -64,57 +66,25 @@ class Target:
         models = self.models().items()
         return {name: identify(model, find_blocks(model, self._paths.get(name))) for name, model in models}
 
-    def ranks(self) -> Ranks:
-        return find_ranks(self.models().values(), self._groups)
+    def ranks(self) -> SyncGroup:
+        return find_ranks(list(self.models().values()), self._groups, self._gpu)
 
-    def check(self, config: DBCacheConfig) -> None:
-        """Raise if a request with these settings could not run."""
-        self._describe(config)
-
-    @contextmanager
-    def sharing_errors(self) -> Iterator[None]:
-        """Before a request opens: the other ranks will wait for this one, so they must hear of its error."""
-        try:
-            yield
-        except (ValueError, TypeError) as error:
-            self.ranks().require_same({"an error": str(error)})
-            raise
-
-    def open_request(
-        self, config: DBCacheConfig, schedule: Schedule, steering: Callable[..., Steering] = Steering
-    ) -> Request | None:
-        """One step alone is a server's warm-up, and leaves no trace."""
-        with self.sharing_errors():
-            experts, blocks = self._describe(config)
-        ranks = self.ranks()
-        if schedule.steps <= 1:
-            ranks.require_same({"the number of steps": schedule.steps, "an error": None})
-            return None
-
-        def make_rule(request: Request) -> Rule:
-            if config.speedup is not None and request.steering is not None:
-                return BudgetRule(request, request.steering)
-            return ThresholdRule(request, blocks, self._valid_tokens)
-
-        return Request(config, schedule, experts, ranks, make_rule, steering)
-
-    @contextmanager
-    def pipeline_call(self, open_request: Callable[[Schedule], Request | None]) -> Iterator[None]:
-        """Route the model calls that this thread makes to the requests that `open_request` opens."""
-        pipe = self.pipe
-        session = Session(open_request, lambda: getattr(pipe, "scheduler", None), pipe)
-        session.ignore_present_timesteps()
-        with routing.scope(session, self.models().values()):
-            yield
-
-    def _describe(self, config: DBCacheConfig) -> tuple[dict[int, Expert], list[nn.Module]]:
+    def describe(self, config: DBCacheConfig) -> dict[int, Expert]:
+        """The experts, by the id of their model. Raises if a request with these settings could not run."""
         experts: dict[int, Expert] = {}
-        all_blocks: list[nn.Module] = []
         for name, model in self.models().items():
-            blocks = find_blocks(model, self._paths.get(name))
-            experts.setdefault(id(model), describe(name, model, blocks, config))
-            all_blocks += blocks + find_between(model)
+            paths = self._paths.get(name)
+            stacks = find_stacks(model, paths) if self._each_list else [find_blocks(model, paths)]
+            experts.setdefault(id(model), describe(name, model, stacks, config))
         if config.enabled and config.profile is not None:
             for name, identity in self.identities().items():
                 config.profile.require_model(name, identity)
-        return experts, all_blocks
+        return experts
+
+    def describe_on_all_ranks(self, config: DBCacheConfig) -> dict[int, Expert]:
+        """As a request opens, the other ranks will wait for this one, so they must hear of its error."""
+        try:
+            return self.describe(config)
+        except (ValueError, TypeError) as error:
+            self.ranks().require_same({"an error": str(error)})
+            raise

@@ -1,1 +1,1 @@
-"""What stands in for skipped work."""
+"""The step cache: `speedup=`, which skips whole model calls, and corrects the sample for them."""

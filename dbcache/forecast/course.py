@@ -1,4 +1,4 @@
-"""Steering a sampler that computes few steps to where it would have gone with all: the weights, and the steps.
+"""Corrector a sampler that computes few steps to where it would have gone with all: the weights, and the steps.
 
 At each computed step we have the sample and the last few clean predictions. Least squares gives the mix of them
 that lands nearest the uncached sample at a later step. That one fit both extrapolates over the coming gap, and
@@ -13,9 +13,9 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+from dbcache.adapters.solver import Array, LinearSolver
 from dbcache.forecast.motion import points_of
 from dbcache.forecast.response import Response
-from dbcache.forecast.sampler import Array, Sampler
 
 DEPTH = 4  # predictions kept; more gain only on the smoothest models
 # Bounds on the search, which only schedules of hundreds of steps reach.
@@ -32,7 +32,7 @@ Past = tuple[tuple[int, Mix], ...]
 class Course:
     """The uncached run of a typical request, as points."""
 
-    def __init__(self, sampler: Sampler, gram: Array, response: Response) -> None:
+    def __init__(self, sampler: LinearSolver, gram: Array, response: Response) -> None:
         assert sampler.path is not None
         points = points_of(gram)
         self.steps = len(points) - 1
@@ -81,7 +81,7 @@ class Course:
 
 
 class Trial:
-    """Cached runs along a course, several side by side. It mirrors what `Steering` does with the real tensors."""
+    """Cached runs along a course, several side by side. It mirrors what `Corrector` does with the real tensors."""
 
     def __init__(self, course: Course, most_computed: int) -> None:
         self._course, self._extra = course, most_computed  # each computed step scatters into a direction of its own

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dbcache.forecast.sampler import Array, Sampler
+from dbcache.adapters.solver import Array, LinearSolver
 
 _LEAST_OVERSHOOT = 0.02
 
@@ -20,7 +20,7 @@ class Roughness(NamedTuple):
     lasting: float
 
 
-def assumed_gram(sampler: Sampler, switch: int | None, roughness: Roughness, overshoot: float = 0) -> Array:
+def assumed_gram(sampler: LinearSolver, switch: int | None, roughness: Roughness, overshoot: float = 0) -> Array:
     """For the starting sample, then each step's prediction. See "Without a profile" in docs/speedup.md.
 
     `overshoot` is how much larger the first prediction's mean square is than the last's, as a share of that.
@@ -52,7 +52,7 @@ def assumed_gram(sampler: Sampler, switch: int | None, roughness: Roughness, ove
     return np.asarray(gram + max(roughness.first - roughness.lasting, 0) ** 2 * false_start(sampler))
 
 
-def false_start(sampler: Sampler) -> Array:
+def false_start(sampler: LinearSolver) -> Array:
     """The motion of one unit of roughness that doesn't last.
 
     A small error in the noise that a model sees is a large one in its clean prediction while there is little signal.
@@ -66,7 +66,7 @@ def false_start(sampler: Sampler) -> Array:
     return np.pad(np.outer(size, size) * (1 + apart) * np.exp(-apart), (1, 0))
 
 
-def _jitter(sampler: Sampler, roughness: Roughness) -> Array:
+def _jitter(sampler: LinearSolver, roughness: Roughness) -> Array:
     """The part of each prediction that no other one foretells: no model's output is quite smooth."""
     level = sampler.level
     jitter = 3e-4 + 1.2e-3 * (roughness.lasting / 5) ** 0.7 * np.abs(sampler.from_output)
@@ -87,7 +87,9 @@ def unfiltered(level: Array) -> Array:
     return np.asarray(texture / (texture + level**2))
 
 
-def resample_gram(gram: Array, levels: Array, switch: int | None, sampler: Sampler, new_switch: int | None) -> Array:
+def resample_gram(
+    gram: Array, levels: Array, switch: int | None, sampler: LinearSolver, new_switch: int | None
+) -> Array:
     """A Gram matrix measured at `levels`, for another schedule. Experts are never interpolated into each other."""
     steps = len(sampler.level)
     mix = np.zeros((steps + 1, len(gram)))

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dbcache.adapters.solver import LinearSolver
 from dbcache.config.profile import Profile
 from dbcache.forecast.course import Course
 from dbcache.forecast.motion import Roughness, assumed_gram, blend_grams, resample_gram
 from dbcache.forecast.response import Response, assumed_response
 from dbcache.forecast.roughness import UNKNOWN_ROUGHNESS, measured_roughness
-from dbcache.forecast.sampler import Sampler
 from dbcache.forecast.spread import spread
 
 _ROOM_FOR_HANDOVER = 8  # with fewer computed steps, none is spared for the first expert's last
@@ -43,20 +43,20 @@ class Pilot:
 
 
 @functools.lru_cache(maxsize=64)
-def assumed_course(sampler: Sampler, switch: int | None, roughness: Roughness) -> Course:
+def assumed_course(sampler: LinearSolver, switch: int | None, roughness: Roughness) -> Course:
     response = assumed_response(sampler.level, roughness.lasting)
     return Course(sampler.or_euler(), assumed_gram(sampler, switch, roughness), response)
 
 
 @functools.lru_cache(maxsize=64)
-def assumed_pilot(sampler: Sampler, switch: int | None, roughness: float | None) -> Pilot:
+def assumed_pilot(sampler: LinearSolver, switch: int | None, roughness: float | None) -> Pilot:
     """While the roughness is still to be read, no plan will last, so none is worth a search."""
     course = assumed_course(sampler, switch, Roughness(roughness, roughness) if roughness else UNKNOWN_ROUGHNESS)
     return Pilot(course, course, switch, None, search=roughness is not None)
 
 
 @functools.lru_cache(maxsize=64)
-def profiled_pilot(sampler: Sampler, switch: int | None, profile: Profile) -> Pilot:
+def profiled_pilot(sampler: LinearSolver, switch: int | None, profile: Profile) -> Pilot:
     levels, gram = np.array(profile.levels), np.array(profile.gram)
     roughness = measured_roughness(gram, levels, profile.switch)
     measured = resample_gram(gram, levels, profile.switch, sampler, switch)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dbcache.adapters.solver import Array, LinearSolver
 from dbcache.forecast.motion import unfiltered
-from dbcache.forecast.sampler import Array, Sampler
 
 USUAL_GROWTH = 0.25
 
@@ -44,7 +44,7 @@ def assumed_response(level: Array, roughness: float) -> Response:
     return Response(follows + passes * (1 - follows), (1 - passes) * scatters, USUAL_GROWTH)
 
 
-def with_fresh_noise(sampler: Sampler, computed: int, step: int) -> list[float]:
+def with_fresh_noise(sampler: LinearSolver, computed: int, step: int) -> list[float]:
     """A skipped step's prediction, in weights of its sample and of the computed step's sample and prediction.
 
     It follows the noise that the scheduler has added since: fully at first, as that decides the layout, and less

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dbcache.adapters.solver import Array, LinearSolver
 from dbcache.forecast.motion import Roughness, assumed_gram, false_start
-from dbcache.forecast.sampler import Array, Sampler
 
 UNKNOWN_ROUGHNESS = Roughness(32.0, 32.0)  # that of strong guidance, and our guess for a large model
 _CHOICES = np.exp2(np.arange(-1, 8))  # few, so that requests share their plans
@@ -35,7 +35,7 @@ def first_roughness(move: Move, level: Array) -> Roughness:
 
 
 def revised_roughness(
-    held: Roughness, sampler: Sampler, switch: int | None, computed: tuple[int, ...], moves: Sequence[Move]
+    held: Roughness, sampler: LinearSolver, switch: int | None, computed: tuple[int, ...], moves: Sequence[Move]
 ) -> Roughness:
     """The roughness that foretells best how large the latest moves were, and how sharply they turned.
 
@@ -59,7 +59,7 @@ def measured_roughness(gram: Array, levels: Array, switch: int | None) -> Roughn
     first = first_roughness(Move(*moves_of(gram, (0, 1))[0]), levels)
     computed = (0, *range(1, len(levels), max(len(levels) // 13, 1))[:5])
     moves = [Move(*row) for row in moves_of(gram, computed)]
-    return revised_roughness(first, Sampler.flow(levels), switch, computed, moves)
+    return revised_roughness(first, LinearSolver.flow(levels), switch, computed, moves)
 
 
 def moves_of(gram: Array, computed: Sequence[int]) -> Array:
@@ -70,7 +70,9 @@ def moves_of(gram: Array, computed: Sequence[int]) -> Array:
 
 
 @functools.lru_cache(maxsize=1024)
-def _expected(sampler: Sampler, switch: int | None, first: float, computed: tuple[int, ...]) -> tuple[Array, Array]:
+def _expected(
+    sampler: LinearSolver, switch: int | None, first: float, computed: tuple[int, ...]
+) -> tuple[Array, Array]:
     """The say of each move's size and turn, and their logarithms for each choice."""
     telling = np.array([start > 0 and not start < (switch or 0) <= end for start, end in pairwise(computed)])
     says = np.array([telling, telling & np.roll(telling, 1)]) * _FADING ** np.arange(len(telling))[::-1]
@@ -82,7 +84,7 @@ def _expected(sampler: Sampler, switch: int | None, first: float, computed: tupl
 
 
 @functools.lru_cache(maxsize=8)
-def _assumed_grams(sampler: Sampler, switch: int | None) -> list[Array]:
+def _assumed_grams(sampler: LinearSolver, switch: int | None) -> list[Array]:
     return [assumed_gram(sampler, switch, Roughness(each, each)) for each in _CHOICES]
 
 

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import dbcache
 from dbcache.config import DBCacheConfig
-from dbcache.settings.fields import unquote
-from dbcache.settings.variables import CALIBRATE, OURS
+from dbcache.config.values import unquote
+from dbcache.config.variables import CALIBRATE, OURS
 
 T = TypeVar("T")
 

@@ -35,12 +35,14 @@ def parse_mask(value: Any) -> str:
 
 
 @lru_cache(maxsize=256)
-def fit_mask(mask: str | None, steps: int) -> tuple[bool, ...]:
+def fit_mask(mask: str | None, steps: int, order: int = 1) -> tuple[bool, ...]:
     """One flag for each step of a request, True where it computes. Empty where there is no mask."""
     if mask is None or steps < 1:
         return ()
     if steps == 1:
         return (True,)
+    if order == 2 and mask.isdigit() and 2 * len(mask) - 1 == steps:
+        mask = "".join(2 * digit for digit in mask)[:-1]  # Heun calls twice in each step but the last
     if mask in presets.BINS:
         flags = presets.fit(mask, steps)
     elif "/" in mask:

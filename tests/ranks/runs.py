@@ -20,8 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from dbcache import DBCacheConfig, enable_cache
 from dbcache.adapters.models import find_blocks, find_experts
 from dbcache.bench import ulysses
-from dbcache.policy import Reason
-from dbcache.stats import Stats
+from dbcache.stats import Reason, Stats
 from subjects import builders
 from subjects.weights import noise
 from tests.ranks.world import on_ranks

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from dbcache import DBCacheConfig
-from dbcache.policy import Reason
+from dbcache.stats import Reason
 from subjects.weights import noise
 from tests.ranks.own_model import STEPS, WIDTH, Layout, Model, assembled, drift, serve
 from tests.ranks.runs import assert_alike, assert_as_alone, choices, collectives, differences, mesh

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dbcache.adapters.solver import LinearSolver, typical_sampler
 from dbcache.forecast.course import Trial
 from dbcache.forecast.motion import Roughness, assumed_gram
 from dbcache.forecast.pilot import assumed_course, assumed_pilot
 from dbcache.forecast.response import Answer, answer_of, fit_answers
-from dbcache.forecast.sampler import Sampler, typical_sampler
 
 ROUGHNESSES = [2.0**power for power in range(-1, 8)]
 
@@ -21,7 +21,7 @@ def samplers(draw):
     """Any shift, from any level of image-to-image, and down to a level near zero or not."""
     steps, shift = draw(st.integers(4, 40)), draw(st.floats(0.5, 12))
     even = np.linspace(draw(st.floats(0.3, 1)), draw(st.sampled_from([0.001, 0.25 / steps])), steps)
-    return Sampler.flow(shift * even / (1 + (shift - 1) * even))
+    return LinearSolver.flow(shift * even / (1 + (shift - 1) * even))
 
 
 def mixes_along(plan, course):

@@ -8,6 +8,7 @@ import torch
 from diffusers import DPMSolverMultistepScheduler
 
 from dbcache import DBCacheConfig, enable_cache
+from dbcache.adapters.solver import typical_sampler
 from dbcache.forecast.motion import Roughness, assumed_gram
 from dbcache.forecast.roughness import (
     UNKNOWN_ROUGHNESS,
@@ -17,7 +18,6 @@ from dbcache.forecast.roughness import (
     moves_of,
     revised_roughness,
 )
-from dbcache.forecast.sampler import typical_sampler
 from subjects.weights import noise
 from tests.support import timeline
 

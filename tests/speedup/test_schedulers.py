@@ -1,4 +1,4 @@
-"""Steering on each kind of scheduler, with a denoiser that is exact for a known distribution."""
+"""Corrector on each kind of scheduler, with a denoiser that is exact for a known distribution."""
 
 from types import SimpleNamespace
 
@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from dbcache import DBCacheConfig, enable_cache
-from dbcache.adapters.samplers import measure_sampler
+from dbcache.adapters.probing import measure_sampler
 from dbcache.adapters.schedulers import Schedule
 from subjects.weights import noise
 from tests.support import timeline

@@ -13,14 +13,14 @@ import numpy as np
 import torch
 
 from dbcache.adapters.schedulers import Schedule
-from dbcache.forecast.sampler import Array, Sampler
+from dbcache.adapters.solver import Array, LinearSolver
 
 STEP_ARGUMENTS = ("model_output", "timestep", "sample")
 _MOST_REMEMBERED = 64
-_measured: dict[object, Sampler | None] = {}
+_measured: dict[object, LinearSolver | None] = {}
 
 
-def measure_sampler(schedule: Schedule) -> Sampler | None:
+def measure_sampler(schedule: Schedule) -> LinearSolver | None:
     """None if the scheduler is of a kind that we don't understand. Call this before its first step."""
     scheduler = schedule.scheduler
     if scheduler is None or not hasattr(scheduler, "config"):
@@ -39,7 +39,7 @@ def measure_sampler(schedule: Schedule) -> Sampler | None:
     return _measured.get(key)
 
 
-def step_arguments(scheduler: Any, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+def step_arguments(scheduler: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     names = inspect.signature(scheduler.step).parameters if len(args) > len(STEP_ARGUMENTS) else STEP_ARGUMENTS
     return dict(zip(names, args, strict=False)) | kwargs
 
@@ -57,7 +57,7 @@ def adds_noise(arguments: dict[str, Any]) -> bool:
     return any(torch.is_tensor(value) or value for name, value in arguments.items() if name not in harmless)
 
 
-def _measure(schedule: Schedule) -> Sampler | None:
+def _measure(schedule: Schedule) -> LinearSolver | None:
     if tuple(inspect.signature(schedule.scheduler.step).parameters)[:3] != STEP_ARGUMENTS:
         return None
     guess, steps = replace(_read_config(schedule), begins_late=schedule.begin > 0), schedule.steps
@@ -76,15 +76,15 @@ def _measure(schedule: Schedule) -> Sampler | None:
     return replace(guess, path=path[:, :-1]) if linear else guess
 
 
-def _read_config(schedule: Schedule) -> Sampler:
+def _read_config(schedule: Schedule) -> LinearSolver:
     scheduler, config = schedule.scheduler, _config_of(schedule.scheduler)
     steps = slice(schedule.begin, schedule.begin + schedule.steps)
     sigmas = _listed(getattr(scheduler, "sigmas", None))
     sigma = np.array(sigmas if len(sigmas) <= len(scheduler.timesteps) + 1 else [])[steps]
     if config.get("use_flow_sigmas") or not hasattr(scheduler, "alphas_cumprod"):
         if config.get("invert_sigmas"):
-            return Sampler(sigma, 1 - sigma, np.ones_like(sigma), 1 - sigma)
-        return Sampler.flow(sigma)
+            return LinearSolver(sigma, 1 - sigma, np.ones_like(sigma), 1 - sigma)
+        return LinearSolver.flow(sigma)
     if not len(sigma):
         signal = np.sqrt(np.array(_listed(scheduler.alphas_cumprod))[_listed(scheduler.timesteps)[steps]])
         noise = np.sqrt(1 - signal**2)
@@ -95,14 +95,14 @@ def _read_config(schedule: Schedule) -> Sampler:
     length = np.hypot(signal, noise)
     match config["prediction_type"]:
         case "epsilon":
-            return Sampler(signal, noise, 1 / signal, -noise / signal)
+            return LinearSolver(signal, noise, 1 / signal, -noise / signal)
         case "v_prediction":
-            return Sampler(signal, noise, signal / length**2, -noise / length)
-    return Sampler(signal, noise, np.zeros_like(signal), np.ones_like(signal))
+            return LinearSolver(signal, noise, signal / length**2, -noise / length)
+    return LinearSolver(signal, noise, np.zeros_like(signal), np.ones_like(signal))
 
 
 @torch.random.fork_rng(devices=[])  # some schedulers ignore the generator, and the user's noise must not change
-def _run(schedule: Schedule, sampler: Sampler, start: Array, clean: Array) -> Array:
+def _run(schedule: Schedule, sampler: LinearSolver, start: Array, clean: Array) -> Array:
     """The samples that a copy of the scheduler goes through, if the model predicts `clean[step]`."""
     scheduler = copy.deepcopy(schedule.scheduler)
     for name, value in list(vars(scheduler).items()):  # a GPU might round these few numbers to TF32

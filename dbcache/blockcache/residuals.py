@@ -1,13 +1,20 @@
-"""The last few computed values of one tensor, in buffers that are reused."""
+"""Stored residuals, in buffers that are reused, and their forecast for a skipped step."""
 
+import math
 from collections.abc import Sequence
 
 from torch import Tensor
 
+from dbcache.adapters.distributed import local
 from dbcache.kernels import combine
+
+# cache-dit takes no difference at an expert's first three steps, and the same settings must give the same picture.
+FIRST_SLOPE = 3
 
 
 class History:
+    """The last `depth` computed values of one tensor."""
+
     def __init__(self, depth: int) -> None:
         self.depth = depth
         self.steps: list[int] = []
@@ -15,7 +22,7 @@ class History:
 
     @property
     def nbytes(self) -> int:
-        return sum(value.nbytes for value in self.values)
+        return sum(local(value).nbytes for value in self.values)
 
     def record(self, step: int, value: Tensor, less: Tensor | None = None) -> None:
         """Store `value - less` over the oldest entry."""
@@ -41,3 +48,23 @@ class History:
 
 def _layout(tensor: Tensor) -> tuple[object, ...]:
     return tensor.shape, tensor.dtype, tensor.device
+
+
+def taylor_weights(computed: Sequence[int], step: int) -> list[float]:
+    """TaylorSeer (Liu et al., 2025): each computed step's weight in the forecast for `step`. One step gives reuse.
+
+    The differences are linear in the values, so we keep the values, and a forecast is one weighted sum.
+    Steps count from the expert's first.
+    """
+    differences: list[list[float]] = []
+    for i, at in enumerate(computed):
+        latest = [[float(i == j) for j in range(len(computed))]]
+        for earlier in differences if at >= FIRST_SLOPE else ():
+            gap = at - computed[i - 1]
+            latest.append([(new - old) / gap for new, old in zip(latest[-1], earlier, strict=True)])
+        differences = latest
+    ahead = step - computed[-1]
+    return [
+        sum(difference[j] * ahead**order / math.factorial(order) for order, difference in enumerate(differences))
+        for j in range(len(computed))
+    ]

@@ -1,4 +1,4 @@
-"""Streams: the tensors that flow through blocks. Pairs each output of a block with the input that it came from."""
+"""The tensors within a call's arguments and outputs."""
 
 import copy
 import dataclasses
@@ -8,9 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-
-Localize = Callable[[Tensor, Tensor], Tensor | None]
-"""Gives the part of an input that has an output's shape (all of it, or this rank's shard), or None."""
 
 
 def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
@@ -67,43 +64,12 @@ def named_tensors(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str
     return {name: value for name, value in given if isinstance(value, Tensor)}
 
 
-def form_of(value: Any) -> object:
+def signature_of(value: Any) -> object:
     """What must stay the same in a call's arguments for stored results to apply: all but the numbers."""
     if isinstance(value, Tensor):
         return value.shape, value.dtype
     if isinstance(value, (tuple, list)):  # whole numbers in a list are sizes, or the layers to leave out
-        return [(item,) if type(item) is int else form_of(item) for item in value]
+        return [(item,) if type(item) is int else signature_of(item) for item in value]
     if isinstance(value, dict):
-        return [(key, form_of(item)) for key, item in value.items()]
+        return [(key, signature_of(item)) for key, item in value.items()]
     return value if isinstance(value, (bool, str)) else isinstance(value, (int, float)) or type(value)
-
-
-def pair(
-    outputs: Sequence[Tensor], inputs: Mapping[str, Tensor], localize: Localize, main: str = ""
-) -> list[str | None]:
-    """For each output, the name of the input of its shape; on a tie, of the nearest in value.
-
-    The `main` input is known to be a stream, so the last output that could be its partner is.
-    """
-    free = {name: tensor for name, tensor in inputs.items() if tensor.is_floating_point()}
-    shapes = [output.shape for output in outputs]
-    partners: list[str | None] = []
-    for index, output in enumerate(outputs):
-        parts = {name: part for name, tensor in free.items() if (part := localize(tensor, output)) is not None}
-        names = list(parts) if output.is_floating_point() else []
-        if main in names and output.shape != free[main].shape and free[main].shape in shapes:
-            names.remove(main)  # it comes out whole, so a shorter stream is no shard of it
-        if main in names and all(later.shape != output.shape for later in outputs[index + 1 :]):
-            names = [main]
-        if len(names) > 1 and not output.is_meta:
-            distances = torch.stack([_distance(output, parts[name]) for name in names])
-            names = [names[int(distances.argmin())]]
-        partners.append(names[0] if names else None)
-        free.pop(partners[-1] or "", None)
-    return partners
-
-
-def _distance(output: Tensor, part: Tensor) -> Tensor:
-    stride = max(output.shape[-1] // 64, 1) if output.ndim else 0
-    sample = (..., slice(None, None, stride)) if stride else ()
-    return (output[sample].float() - part[sample].to(output.device)).abs().nanmean()

@@ -2,37 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from enum import StrEnum
 
 from dbcache.config import DBCacheConfig
-
-
-class Reason(StrEnum):
-    """Why a call was computed or skipped."""
-
-    FIRST = "first step"
-    NEW_INPUT = "input of another shape"
-    WARMUP = "warm-up"
-    MASK = "mask"
-    MAX_CACHED = "max_cached"
-    MAX_CONSECUTIVE = "max_consecutive"
-    CHANGED = "not below threshold"
-    NOT_FINITE = "NaN or infinity"
-    SIMILAR = "below threshold"
-    FOLLOWS = "as the first branch"
-    PLAN = "plan"
-    GRADIENTS = "gradients on"
-    SIDE_EFFECT = "writes a cache"
-    TOO_MANY_CALLS = "too many calls in a step"
-    DISABLED = "disabled"
-
-
-@dataclass(frozen=True)
-class Verdict:
-    skip: bool
-    reason: Reason
-    difference: float | None = None
+from dbcache.stats import Reason, Verdict
 
 
 def warmup_steps(config: DBCacheConfig, first_step: int, mask: Sequence[bool]) -> range:

@@ -8,19 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dbcache.adapters.solver import Array
+from dbcache.config import DBCacheConfig
 from dbcache.config.profile import Profile
-from dbcache.engine.steering import Steering
+from dbcache.forecast.corrector import Corrector
 from dbcache.forecast.pilot import profiled_pilot
 from dbcache.forecast.response import Answer, answer_of
-from dbcache.forecast.sampler import Array
-from dbcache.hooks import Handling
 
 _MOST_VALUES = 2**18  # of each tensor. Inner products need no more, and a 720p latent has five million
 
 
 @dataclass(frozen=True)
 class Miss:
-    steering: Steering
+    steering: Corrector
     answers: list[Answer]
     error: float  # the result's mean square
 
@@ -33,10 +33,25 @@ class Miss:
 class Run:
     """A call's first loop: the sample and the clean prediction of each computed step, and the last sample."""
 
+    config: DBCacheConfig
     steering: Any = None
     samples: dict[int, Array] = field(default_factory=dict)
     predictions: dict[int, Array] = field(default_factory=dict)
     result: Any = None
+
+    def after_step(self, corrector: Corrector, step: int, result: Any) -> None:
+        self.steering = self.steering or corrector
+        if corrector is not self.steering:
+            return
+        if not corrector.active and step == 0:
+            raise ValueError(
+                f"calibrate cannot follow {type(corrector.schedule.scheduler).__name__}. Use a scheduler such as "
+                "flow-matching Euler, UniPC, DPM-Solver or DDIM, or use speedup= without a profile"
+            )
+        if corrector.active and corrector.computed[-1:] == [step]:
+            self.samples[step], self.predictions[step] = _values(corrector.known[0]), _values(corrector.known[-1])
+        if step + 1 == corrector.schedule.steps:
+            self.result = _values(result[0])
 
     def checked(self) -> "Run":
         if len(self.predictions) < self.steering.schedule.steps:
@@ -64,28 +79,6 @@ class Run:
     @functools.cached_property
     def _directions(self) -> Array:
         return np.asarray(np.linalg.qr(self._points().T)[0].T)
-
-
-class Recording(Steering):
-    def __init__(self, run: Run, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        if not self.active:
-            raise ValueError(
-                f"calibrate cannot follow {type(self.schedule.scheduler).__name__}. Use a scheduler such as "
-                "flow-matching Euler, UniPC, DPM-Solver or DDIM, or use speedup= without a profile"
-            )
-        self._run = run if run.steering is None else Run()
-        self._run.steering = self
-
-    def remember(self, step: int, sample: Tensor, output: Tensor) -> None:
-        super().remember(step, sample, output)
-        self._run.samples[step], self._run.predictions[step] = _values(self.known[0]), _values(self.known[-1])
-
-    def step(self, step: int, *arguments: Any) -> Handling:
-        result = yield from super().step(step, *arguments)
-        if step + 1 == self.schedule.steps:
-            self._run.result = _values(result[0])
-        return result
 
 
 def _values(tensor: Tensor) -> Array:

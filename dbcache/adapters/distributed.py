@@ -13,31 +13,34 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Ranks:
+class SyncGroup:
     """The ranks that decide together. The default is a process that runs alone."""
 
     groups: tuple[dist.ProcessGroup, ...] = ()  # one; or the axes of a mesh, where no group spans them
     sequence: dist.ProcessGroup | None = None  # the ranks that split the tokens
     same_input: bool = True  # whether the model's arguments are sure to have one shape on all ranks
+    gpu: int = -1  # the index of the model's CUDA device, if it has one
 
     @property
     def logs(self) -> bool:
         return all(group.rank() == 0 for group in self.groups)
 
-    def add_up(self, values: Tensor) -> list[float]:
-        """The sums over all ranks: a decision's one collective, and its one wait for the device."""
+    def all_reduce(self, values: Tensor) -> Tensor:
+        """The sums over all ranks."""
         if len(self.groups) > 1:
             values = values.double()  # exact, so that groups that add in different orders still agree
         for group in self.groups:
             dist.all_reduce(values, group=group)
-        return values.tolist()
+        return values
 
     def gather(self, value: T) -> dict[int, T]:
         """Every rank's value, in the order of their global ranks."""
         found = {dist.get_rank() if self.groups else 0: value}
         for group in self.groups:
             parts: list[Any] = [None] * group.size()
-            dist.all_gather_object(parts, found, group=group)
+            # NCCL sends objects through the thread's current GPU, which is 0 in every new thread.
+            with torch.cuda.device(self.gpu):
+                dist.all_gather_object(parts, found, group=group)
             found = {rank: theirs for part in parts for rank, theirs in part.items()}
         return dict(sorted(found.items()))
 

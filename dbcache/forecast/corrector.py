@@ -1,9 +1,8 @@
-"""Steering the scheduler: once a step has been skipped, each next sample is our estimate of the uncached one.
+"""Corrector the scheduler: once a step has been skipped, each next sample is our estimate of the uncached one.
 
 This works on what the scheduler is given, after guidance, so the number of branches and their scales don't matter.
 """
 
-import logging
 from collections.abc import Callable
 from itertools import zip_longest
 from typing import Any
@@ -11,29 +10,49 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dbcache.adapters import samplers
+from dbcache.adapters import probing
+from dbcache.adapters.distributed import SyncGroup
 from dbcache.adapters.schedulers import Schedule
+from dbcache.adapters.solver import Array, typical_sampler
 from dbcache.config.profile import Profile
-from dbcache.distributed import Ranks
-from dbcache.engine.gauge import Gauge
 from dbcache.forecast.course import DEPTH, Course, Mix, Past, extrapolation
+from dbcache.forecast.gauge import Gauge
 from dbcache.forecast.pilot import Pilot, assumed_course, assumed_pilot, profiled_pilot
 from dbcache.forecast.response import with_fresh_noise
-from dbcache.forecast.sampler import Array, typical_sampler
-from dbcache.hooks import Handling
+from dbcache.hooks import Args, Kwargs, Method
 from dbcache.kernels import combine
+from dbcache.stats import Note
 
-_UNKNOWN = "no known scheduler steps this loop, so skipped steps are plain reuse, with no payback"
-_STOCHASTIC = "the scheduler adds noise, so skipped steps reuse the last prediction, with no payback"
-_CLIPPING = "the scheduler clips or thresholds, so skipped steps are extrapolated, with no payback"
-_UNEXPECTED = "the loop uses its scheduler in an unforeseen way, so the remaining skipped steps are plain reuse"
-_DISTANT = "the profile is from a schedule far from this one, so the picture may suffer: calibrate on this one"
+_UNKNOWN = Note(
+    "unknown_scheduler",
+    "no known scheduler steps this loop, so skipped steps are plain reuse, with no payback",
+    warns=False,
+)
+_STOCHASTIC = Note(
+    "stochastic_scheduler",
+    "the scheduler adds noise, so skipped steps reuse the last prediction, with no payback",
+    warns=False,
+)
+_CLIPPING = Note(
+    "clipping_scheduler",
+    "the scheduler clips or thresholds, so skipped steps are extrapolated, with no payback",
+    warns=False,
+)
+_UNEXPECTED = Note(
+    "unforeseen_loop",
+    "the loop uses its scheduler in an unforeseen way, so the remaining skipped steps are plain reuse",
+    warns=False,
+)
+_DISTANT = Note(
+    "profile_schedule",
+    "the profile is from a schedule far from this one, so the picture may suffer: calibrate on this one",
+)
 
 
-class Steering:
-    def __init__(self, schedule: Schedule, profile: Profile | None, note: Callable[[str, int], None]) -> None:
+class Corrector:
+    def __init__(self, schedule: Schedule, profile: Profile | None, note: Callable[[Note], None]) -> None:
         self.schedule, self._profile, self._note = schedule, profile, note
-        measured = samplers.measure_sampler(schedule)
+        measured = probing.measure_sampler(schedule)
         self.sampler = measured or typical_sampler(schedule.steps)
         self.active = measured is not None
         self.switch = switch if (switch := schedule.switch()) not in (0, schedule.steps) else None
@@ -47,15 +66,15 @@ class Steering:
         self._gauge = Gauge(self.sampler)
         self.pilot = self._find_pilot()
         if measured is None:
-            note(_UNKNOWN, logging.INFO)
+            note(_UNKNOWN)
         elif profile is not None and profile.is_far_from(measured.level.tolist()):
-            note(_DISTANT, logging.WARNING)
+            note(_DISTANT)
 
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.known)
 
-    def open_step(self, step: int, ranks: Ranks) -> None:
+    def open_step(self, step: int, ranks: SyncGroup) -> None:
         """Without a profile, each new prediction tells how rough this request is. That waits for the device."""
         if self._profile is not None or not self._gauge.is_due(step):
             return
@@ -74,32 +93,29 @@ class Steering:
             self.pilot = self._find_pilot()
             self._ahead = None
 
-    def step(
-        self, step: int, computed: bool | None, args: list[Any], kwargs: dict[str, Any], proceed: Handling
-    ) -> Handling:
+    def step(self, step: int, computed: bool | None, method: Method, args: Args, kwargs: Kwargs) -> Any:
         """Handles the scheduler's `step`. `computed` is None if no model was called since the last."""
         self._gauge.has_news |= bool(computed)
         if not self.active or torch.is_grad_enabled():
-            return (yield from proceed)
-        arguments = samplers.step_arguments(self.schedule.scheduler, args, kwargs)
+            return method(*args, **kwargs)
+        arguments = probing.step_arguments(self.schedule.scheduler, args, kwargs)
         output, sample = arguments["model_output"], arguments["sample"]
         shape = self.known[0].shape if self.known else sample.shape
         if computed is None or not (computed or self.known) or not output.shape == sample.shape == shape:
-            self._note(_UNEXPECTED, logging.INFO)
+            self._note(_UNEXPECTED)
             self.active, self.known = False, []
-            return (yield from proceed)
+            return method(*args, **kwargs)
         if computed:
             self.remember(step, sample, output)
         self._on_path &= computed
-        self._noisy = self.sampler.stochastic or samplers.adds_noise(arguments)
+        self._noisy = self.sampler.stochastic or probing.adds_noise(arguments)
         if self._noisy or self.sampler.path is None:
-            self._note(_STOCHASTIC if self._noisy else _CLIPPING, logging.INFO)
+            self._note(_STOCHASTIC if self._noisy else _CLIPPING)
             if not computed:
-                given, key = (args, 0) if args else (kwargs, "model_output")
-                given[key] = self._forecast_output(step, sample, output)  # type: ignore[index]
-            return (yield from proceed)
-        result = yield from proceed  # always, so that the scheduler counts the step
-        return samplers.with_sample(result, self._next_sample(step, sample, result[0]))
+                return method(**arguments | {"model_output": self._forecast_output(step, sample, output)})
+            return method(*args, **kwargs)
+        result = method(*args, **kwargs)  # always, so that the scheduler counts the step
+        return probing.with_sample(result, self._next_sample(step, sample, result[0]))
 
     def remember(self, step: int, sample: Tensor, output: Tensor) -> None:
         def fp32() -> Tensor:

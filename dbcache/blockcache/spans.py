@@ -1,14 +1,22 @@
-"""Spans: runs of blocks with the same streams. A span's residual is its last output less its first input."""
+"""Spans: runs of blocks with the same streams, the tensors that flow from block to block.
 
-from collections.abc import Mapping, Sequence
+A span's residual is its last output less its first input.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from dbcache.distributed import local
+from dbcache.adapters.distributed import local
+from dbcache.adapters.tensors import tensors_of
+from dbcache.hooks import Method
 from dbcache.kernels import combine
-from dbcache.streams import Localize, pair
+
+Localize = Callable[[Tensor, Tensor], Tensor | None]
+"""Gives the part of an input that has an output's shape (all of it, or this rank's shard), or None."""
 
 
 class InPlaceWatch:
@@ -67,7 +75,7 @@ class Span:
         self._last_inputs: Mapping[str, Tensor] = {}
         if wiring:
             inputs = {name: tensor for name, tensor in inputs.items() if name in wiring.sources}
-        # Until the streams are known, spare what can't be one: a per-token modulation is six hidden tensors.
+        # Until the streams are known, copy no input of a higher rank: a per-token modulation is six hidden tensors.
         rank = next((tensor.ndim for tensor in inputs.values()), 0)
         self._copied = [name for name, tensor in inputs.items() if wiring or tensor.ndim <= rank]
         self.first_inputs = {**inputs, **{name: watch.keep(inputs[name]) for name in self._copied}}
@@ -77,14 +85,15 @@ class Span:
         shapes = [tensor.shape for tensor in inputs.values()]
         return all(output.shape in shapes for output in self.outputs if output.is_floating_point())
 
-    def before_block(self) -> None:
-        self.outputs, self._last_inputs = [], {}
-
-    def after_block(self, block: int, inputs: Mapping[str, Tensor], outputs: list[Tensor]) -> None:
+    def run_block(self, position: int, run: Method, inputs: Mapping[str, Tensor]) -> Any:
+        self.outputs, self._last_inputs = [], {}  # freed before the block allocates
+        output = run()
+        self.outputs, self._last_inputs = tensors_of(output), inputs
         if self._block < 0:
             for name in self._copied:
-                self._watch.inspect(inputs[name], self.first_inputs[name], outputs)
-        self._block, self.outputs, self._last_inputs = block, outputs, inputs
+                self._watch.inspect(inputs[name], self.first_inputs[name], self.outputs)
+        self._block = position
+        return output
 
     def close(self, localize: Localize, main: str) -> Wiring:
         if self.wiring is None or self.wiring.last_block != self._block:
@@ -98,3 +107,34 @@ class Span:
         if stream in self.first_inputs and localize(self.first_inputs[stream], output) is not None:
             return stream
         return pair([output], self.first_inputs, localize)[0]
+
+
+def pair(
+    outputs: Sequence[Tensor], inputs: Mapping[str, Tensor], localize: Localize, main: str = ""
+) -> list[str | None]:
+    """For each output, the name of the input of its shape; on a tie, of the nearest in value.
+
+    The `main` input is known to be a stream, so the last output that could be its partner is.
+    """
+    free = {name: tensor for name, tensor in inputs.items() if tensor.is_floating_point()}
+    shapes = [output.shape for output in outputs]
+    partners: list[str | None] = []
+    for index, output in enumerate(outputs):
+        parts = {name: part for name, tensor in free.items() if (part := localize(tensor, output)) is not None}
+        names = list(parts) if output.is_floating_point() else []
+        if main in names and output.shape != free[main].shape and free[main].shape in shapes:
+            names.remove(main)  # it comes out whole, so a shorter stream is no shard of it
+        if main in names and all(later.shape != output.shape for later in outputs[index + 1 :]):
+            names = [main]
+        if len(names) > 1 and not output.is_meta:
+            distances = torch.stack([_distance(output, parts[name]) for name in names])
+            names = [names[int(distances.argmin())]]
+        partners.append(names[0] if names else None)
+        free.pop(partners[-1] or "", None)
+    return partners
+
+
+def _distance(output: Tensor, part: Tensor) -> Tensor:
+    stride = max(output.shape[-1] // 64, 1) if output.ndim else 0
+    sample = (..., slice(None, None, stride)) if stride else ()
+    return (output[sample].float() - part[sample].to(output.device)).abs().nanmean()

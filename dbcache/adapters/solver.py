@@ -11,7 +11,7 @@ Array = NDArray[np.float64]
 
 
 @dataclass(frozen=True, eq=False)
-class Sampler:
+class LinearSolver:
     """At each step, `sample = signal * clean + noise * gaussian`, and the model's output predicts
 
         clean = from_sample * sample + from_output * output
@@ -60,7 +60,7 @@ class Sampler:
 
 
 @functools.lru_cache(maxsize=64)
-def typical_sampler(steps: int) -> Sampler:
+def typical_sampler(steps: int) -> LinearSolver:
     """For planning where nothing is known: flow matching with a shift of 3."""
     even = np.linspace(1, 0, steps, endpoint=False)
-    return Sampler.flow(3 * even / (1 + 2 * even))
+    return LinearSolver.flow(3 * even / (1 + 2 * even))

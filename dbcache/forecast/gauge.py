@@ -6,16 +6,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from dbcache.distributed import Ranks, local
+from dbcache.adapters.distributed import SyncGroup, local
+from dbcache.adapters.solver import LinearSolver
 from dbcache.forecast.motion import Roughness
 from dbcache.forecast.roughness import Move, first_roughness, revised_roughness
-from dbcache.forecast.sampler import Sampler
 
 _TELLING_SHARE = 7 / 8  # of the steps. Later moves are those of fine texture
 
 
 class Gauge:
-    def __init__(self, sampler: Sampler) -> None:
+    def __init__(self, sampler: LinearSolver) -> None:
         self.roughness: Roughness | None = None
         self.has_news = True  # whether a step was computed since the last reading
         self._sampler = sampler
@@ -27,7 +27,9 @@ class Gauge:
             return step >= 2
         return self.has_news and step <= _TELLING_SHARE * len(self._sampler.level)
 
-    def read(self, predictions: Sequence[Tensor], computed: Sequence[int], switch: int | None, ranks: Ranks) -> None:
+    def read(
+        self, predictions: Sequence[Tensor], computed: Sequence[int], switch: int | None, ranks: SyncGroup
+    ) -> None:
         """Waits for the device. A rank with nothing to tell passes no predictions."""
         square, product, count = map(sum, zip(*ranks.gather(_sums(predictions)).values(), strict=True))
         self._moves.append(Move(square / count, product / count) if count else Move(math.nan, math.nan))

@@ -1,0 +1,62 @@
+"""What `enable_cache` has set up on a pipeline or on bare models: the settings, and the standing sessions."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+from dbcache.adapters.schedulers import Schedule
+from dbcache.config import DBCacheConfig
+from dbcache.config.environment import switched_off
+from dbcache.config.model import overridden, plain_values
+from dbcache.engine import caller
+from dbcache.engine.request import Request
+from dbcache.engine.session import Session
+from dbcache.engine.target import Target
+from dbcache.stats import Stats
+
+
+@dataclass(eq=False)
+class Installation:
+    config: DBCacheConfig
+    target: Target
+    on_request: Callable[[Stats], object] | None = None
+    handle: Any = None  # the `Cache` that users hold
+    latest_stats: Stats = field(default_factory=Stats)  # of any caller
+    standing: dict[int, Session] = field(default_factory=dict)  # a bare model's, by the id of their scheduler
+    undo: ExitStack = field(default_factory=ExitStack)  # removes the lasting hooks
+
+    def config_in_force(self) -> DBCacheConfig:
+        """For the caller's next request."""
+        current, config = caller.current(), self.config
+        if current.observer is not None:
+            return current.observer.config
+        for installation, changes in current.overrides:
+            if installation is self:
+                config = overridden(config, changes)
+        return unless_switched_off(config)
+
+    def stats_of_caller(self) -> Stats:
+        own = (session.stats for session in caller.current().sessions if session.installation is self)
+        return next(filter(None, own), self.latest_stats)
+
+    def blank_stats(self) -> Stats:
+        """For a request that failed before its first step."""
+        return Stats(config=plain_values(self.config_in_force()))
+
+    def open_request(self, schedule: Schedule) -> Request | None:
+        """None for a single step, which is a server's warm-up and leaves no trace."""
+        config = self.config_in_force()
+        experts, ranks = self.target.describe_on_all_ranks(config), self.target.ranks()
+        if schedule.steps <= 1:
+            ranks.require_same({"the number of steps": schedule.steps, "an error": None})
+            return None
+        return Request(config, schedule, experts, ranks, self.target.valid_tokens)
+
+    def close_standing(self) -> None:
+        while self.standing:
+            self.standing.popitem()[1].close()
+
+
+def unless_switched_off(config: DBCacheConfig) -> DBCacheConfig:
+    return config.replace(enabled=False) if config.enabled and switched_off() else config
