@@ -25,7 +25,7 @@ test-all: test test-oldest
 	$(PYTEST) -m slow
 
 test-oldest: $(OLD)/.installed
-	OMP_NUM_THREADS=1 $(OLD)/bin/python -m pytest -q -m "not slow" tests/core tests/speedup
+	OMP_NUM_THREADS=1 $(OLD)/bin/python -m pytest -q -m "not slow" tests/engine tests/blockcache tests/forecast
 
 # Rewrites the docs' figures. `make bench PARTS=speedup` runs one part: see benchmarks/__main__.py.
 bench: $(VENV)/.installed-dev

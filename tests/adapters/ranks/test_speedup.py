@@ -1,0 +1,121 @@
+"""`speedup=`, payback and calibration under Ulysses."""
+
+from itertools import chain
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import dbcache
+from dbcache import DBCacheConfig
+from subjects import builders
+from tests.adapters.ranks.runs import assert_as_alone, check, collectives, even, fsdp, run, uneven, wan
+from tests.adapters.ranks.world import on_ranks
+from tests.engine.test_loops import Euler
+from tests.support import Toy, timeline
+
+SPEEDUP = DBCacheConfig(speedup=2)
+
+
+def _three_heads():
+    return builders.wan_ti2v(layers=2, heads=3)
+
+
+@pytest.mark.parametrize(
+    ("size", "build", "split"), [(4, wan, even), (3, _three_heads, uneven), (2, builders.flux, fsdp)]
+)
+def test_speedup_gives_the_result_of_one_process(size, build, split):
+    runs = on_ranks(size, run, build, SPEEDUP, split)
+    assert_as_alone(runs, run(build, SPEEDUP), probed=False)
+    assert runs[0].blocks * 2 <= runs[0].stats.blocks_total
+
+
+def _counted():
+    with collectives() as seen:
+        return run(builders.flux, SPEEDUP, even), [each.name for each in seen]
+
+
+def test_speedup_makes_collectives_only_to_agree_on_the_plan_and_the_roughness():
+    for result, seen in on_ranks(2, _counted):
+        gather, call = ["allgather"] * 2, ["all_to_all_single"] * 16 + ["all_gather_into_tensor"]
+        later = [decision.step for decision in result.stats.decisions if not decision.skipped][2:]
+        readings = [call + gather * (step + 1 <= 7 / 8 * result.stats.steps) for step in later]
+        assert seen == [*gather, *call * 2, *gather * 2, *chain(*readings)]
+
+
+class _Moving(Toy):
+    """Each token's output moves with the timestep, at a speed of its own."""
+
+    def forward(self, x, timestep):
+        super().forward(x, timestep)
+        return x + self.speeds * timestep / 1000
+
+
+def _own_shards(speeds, shift=3.0):
+    model, scheduler = _Moving(), Euler(shift=shift)
+    shard = [speeds[dist.get_rank()]] if dist.is_initialized() else speeds
+    model.speeds = torch.tensor(shard)[:, None]
+    group = dist.group.WORLD if dist.is_initialized() else None
+    cache = dbcache.enable_cache(model, DBCacheConfig(speedup=3), scheduler=scheduler, group=group)
+    scheduler.set_timesteps(30)
+    x = torch.zeros(1, len(shard), 8)
+    with torch.no_grad():
+        for t in scheduler.timesteps:
+            x = scheduler.step(model(x, t), t, x).prev_sample
+    return timeline(cache.stats), x
+
+
+def test_ranks_with_a_calm_and_a_rough_shard_follow_the_plan_of_one_process():
+    speeds = [0.1, 40.0]
+    (plan, whole), ranks = _own_shards(speeds), on_ranks(2, _own_shards, speeds)
+    assert _own_shards(speeds[:1])[0] != plan
+    assert [theirs for theirs, _ in ranks] == [plan, plan]
+    torch.testing.assert_close(torch.cat([shard for _, shard in ranks], 1), whole)
+
+
+def _own_shifts():
+    return _own_shards([4.0, 4.0], shift=[1.0, 9.0][dist.get_rank()])[0]
+
+
+def test_ranks_with_other_noise_levels_stay_in_step():
+    """As FSDP ranks have them, when each draws a picture of another size."""
+    first, second = on_ranks(2, _own_shifts)
+    assert first == second
+
+
+def _other_speedups():
+    with pytest.raises(ValueError, match=r"disagree on speedup: rank 0 has 2\.0, rank 1 has None"):
+        run(builders.flux, SPEEDUP if dist.get_rank() == 0 else DBCacheConfig(), even)
+
+
+def test_a_speedup_on_one_rank_is_an_error_on_all():
+    on_ranks(2, _other_speedups)
+
+
+@pytest.mark.parametrize("build", [wan, builders.flux])
+def test_payback_gives_the_result_of_one_process(build):
+    check(2, build, even, payback=True)
+
+
+def _two_layers():
+    return builders.flux(layers=2)
+
+
+def _calibrated(seeded):
+    pipe, call = _two_layers()
+    if dist.is_initialized():
+        even(pipe)
+        torch.manual_seed(dist.get_rank())  # as ranks that were never seeded have it
+    return dbcache.calibrate(pipe, [call if seeded else call | {"latents": None}])
+
+
+def test_calibration_gives_every_rank_the_profile_of_one_process():
+    first, second = on_ranks(2, _calibrated, True)
+    assert first == second
+    sharded, alone = (SPEEDUP.replace(profile=profile) for profile in (first, _calibrated(True)))
+    assert_as_alone(on_ranks(2, run, _two_layers, sharded, even), run(_two_layers, alone), probed=False)
+
+
+def test_calibration_with_no_seed_gives_every_rank_one_profile():
+    first, second = on_ranks(2, _calibrated, False)
+    assert first == second

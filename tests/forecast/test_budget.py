@@ -1,0 +1,108 @@
+"""`speedup=S` runs at most 1/S of the blocks, whatever the loop does."""
+
+import diffusers
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dbcache import DBCacheConfig, enable_cache
+from subjects.builders import flux, generate, wan_i2v, wan_t2v, wan_ti2v
+from subjects.weights import noise
+from tests.engine.test_loops import Euler, cached
+from tests.engine.test_requests import WAN_HIDDEN, warnings
+from tests.support import Toy, blocks_run, live_tensors, sample, timeline
+
+
+@pytest.mark.parametrize("build", [wan_t2v, wan_i2v, wan_ti2v, flux])
+def test_the_budget_holds_on_pipelines_and_one_is_the_uncached_run(build, caplog):
+    pipe, call = build()
+    call |= {"num_inference_steps": 20}
+    with blocks_run(pipe) as uncached:
+        plain = generate(pipe, call)
+    cache = enable_cache(pipe, DBCacheConfig(speedup=1))
+    assert torch.equal(generate(pipe, call), plain)
+    for speedup in (2.5, 4):
+        with blocks_run(pipe) as ran, cache.override(speedup=speedup):
+            result = generate(pipe, call)
+        assert len(ran) == cache.stats.blocks_run == len(uncached) / speedup
+        assert (result - plain).norm() < 0.2 * plain.norm()
+    assert not warnings(caplog)
+
+
+def test_the_first_two_steps_and_each_experts_first_compute():
+    pipe, call = wan_t2v()
+    cache = enable_cache(pipe, DBCacheConfig(speedup=5))
+    generate(pipe, call | {"num_inference_steps": 20, "guidance_scale_2": 1.5})
+    second = next(decision for decision in cache.stats.decisions if decision.expert == "transformer_2")
+    assert timeline(cache.stats)[:2] == "11"
+    assert not second.skipped
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(st.integers(24, 50), st.floats(1.1, 4), st.floats(0, 1), st.floats(0, 1), st.integers(1, 3))
+@torch.no_grad()
+def test_the_budget_holds_with_guidance_on_any_stretch_of_steps(steps, speedup, start, end, calls):
+    model, scheduler, cache = cached(DBCacheConfig(speedup=speedup))
+    scheduler.set_timesteps(steps)
+    x, uncached = noise(1, 5, 8), 0
+    with blocks_run(model) as ran:
+        for step, t in enumerate(scheduler.timesteps):
+            outputs = [model(x, t) for _ in range(calls if start <= step / steps < end else 1)]
+            uncached += 4 * len(outputs)
+            x = scheduler.step(sum(outputs) / len(outputs), t, x).prev_sample
+    assert len(ran) * speedup <= uncached + 1e-6
+    assert (len(ran) + 4 * 2 * calls) * speedup > 0.85 * uncached, "most of the budget is used"
+    assert not cache.stats.notes
+
+
+@pytest.mark.parametrize("switch", [1, 9, 23])
+@torch.no_grad()
+def test_the_budget_holds_where_nothing_tells_when_the_experts_change(switch):
+    experts, scheduler = [Toy(seed=0), Toy(seed=1)], Euler()
+    cache = enable_cache(experts, DBCacheConfig(speedup=4), scheduler=scheduler)
+    with blocks_run(experts) as ran:
+        sample(lambda x, t: experts[(scheduler.step_index or 0) >= switch](x, t), scheduler, steps=24)
+    assert 5 * 4 <= len(ran) <= 24 * 4 / 4
+    assert timeline(cache.stats)[switch] == "1"
+
+
+@pytest.mark.parametrize(("steps", "computed"), [(2, 2), (4, 4), (8, 4)])
+def test_too_few_steps_get_what_is_safe_and_a_warning(steps, computed, caplog):
+    model, scheduler, cache = cached(DBCacheConfig(speedup=3))
+    sample(model, scheduler, steps=steps)
+    assert timeline(cache.stats).count("1") == computed
+    assert f"{steps} steps cannot bear speedup=3" in cache.stats.notes[0]
+    assert warnings(caplog) == cache.stats.notes[:1]
+
+
+def test_no_hidden_tensor_is_held_and_the_state_does_not_grow_with_the_steps():
+    pipe, call = wan_t2v()
+    cache = enable_cache(pipe, DBCacheConfig(speedup=2))
+    before = live_tensors(WAN_HIDDEN)
+
+    def check(pipe, step, timestep, tensors):
+        assert step != 9 or live_tensors(WAN_HIDDEN) == before
+        return tensors
+
+    for steps in (16, 60):
+        generate(pipe, call | {"num_inference_steps": steps, "callback_on_step_end": check})
+        assert cache.stats.bytes_held == 7 * call["latents"].nbytes  # one for each branch, and five to steer by
+
+
+def test_what_a_callback_does_to_the_sample_is_kept():
+    pipe, call = flux()
+    cache = enable_cache(pipe, DBCacheConfig(speedup=3))
+    plain = generate(pipe, call)
+    skipped = timeline(cache.stats).rindex("0")
+
+    def paint(pipe, step, timestep, tensors):
+        return {"latents": tensors["latents"] + (step == skipped - 1)}
+
+    assert (generate(pipe, call | {"callback_on_step_end": paint}) - plain).mean() > 0.3
+
+
+def test_a_thousand_steps_can_be_planned():
+    model, scheduler, cache = cached(DBCacheConfig(speedup=50), scheduler=diffusers.DDIMScheduler)
+    assert sample(model, scheduler, steps=1000).isfinite().all()
+    assert timeline(cache.stats).count("1") == 20
