@@ -21,6 +21,7 @@ from benchmarks.pages import markdown
 from benchmarks.situations import Fault
 from dbcache.bench.methods import Generation
 from dbcache.bench.peers import _seacache
+from dbcache.bench.results import Work
 from subjects import builders
 
 PATIENCE = 600  # seconds for one cell
@@ -74,7 +75,8 @@ class BuiltIn(DBCache):
             raise Fault(NO_MASKS)
         config = self.config()
         if isinstance(config, diffusers.SeaCacheConfig) and not isinstance(pipe, diffusers.WanPipeline):
-            _seacache(Generation(pipe, {}, None, ExitStack()), threshold=config.threshold, max_consecutive=2)
+            generation = Generation(pipe, {}, Work(per_step=[], steps={}, passes=0), ExitStack())
+            _seacache(generation, threshold=config.threshold, max_consecutive=2)
         else:
             pipe.transformer.enable_cache(config)
 

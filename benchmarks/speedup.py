@@ -45,6 +45,10 @@ PEERS = {
         *(f"warmup=1 span=lite interval={rest}" for rest in ("4 order=2", "4 tail=1", "5", "6 tail=1")),
         *(f"warmup=3 span=lite interval={rest}" for rest in ("3", "5 tail=1", "7")),
     ],
+    "MagCache": [
+        *(f"retention=0.1 threshold={limit} max_skip={skip}" for limit, skip in ((0.24, 3), (0.5, 5), (2, 8))),
+        *(f"retention=0.05 threshold=10 max_skip={skip}" for skip in (2, 3)),
+    ],
     "SeaCache": ["threshold=0.37 max_consecutive=0", *(f"threshold=10 max_consecutive={n}" for n in (2, 3, 4))],
 }
 
@@ -58,7 +62,7 @@ class Subject:
     def calls(self, prompts, first_seed):
         """Each prompt has a seed of its own."""
         seeded = enumerate(prompts if self.model is demo else map(flux_model.still, prompts), first_seed)
-        return [make_calls([prompt], [seed], **self.arguments)[0] for seed, prompt in seeded]
+        return [make_calls([{"prompt": prompt}], [seed], **self.arguments)[0] for seed, prompt in seeded]
 
 
 GUIDED_FLUX = {"num_inference_steps": 50, "true_cfg_scale": 3.0, "negative_prompt": ""}

@@ -1,9 +1,16 @@
-"""The baselines: fewer steps, cache-dit and diffusers' caches, each swept over its settings."""
+"""The baselines: fewer steps, cache-dit and diffusers' caches, each swept over its settings.
 
+Of diffusers' caches only TextKVCache is left out: it is lossless, and fits one model.
+"""
+
+import ast
+import io
 import logging
 import math
 import re
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, redirect_stdout
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -12,7 +19,8 @@ import torch
 
 from dbcache.adapters.models import find_blocks, find_experts
 from dbcache.bench.methods import Generation, Setting, fewer_steps
-from dbcache.bench.ulysses import world_size
+from dbcache.bench.pipelines import generate
+from dbcache.bench.ulysses import from_main, world_size
 
 
 def sweep(quick: bool = False) -> list[Setting]:
@@ -65,6 +73,26 @@ def _settings() -> Iterator[Setting]:
         yield _setting("SeaCache", _seacache, threshold=threshold, max_consecutive=0)
     for limit in (2, 3, 4):
         yield _setting("SeaCache", _seacache, threshold=10, max_consecutive=limit)
+
+    ratios: list[list[float]] = []  # for each expert; calibrated when first needed
+    for retention, threshold, max_skip in (
+        (0.2, 0.06, 3),
+        (0.2, 0.24, 5),
+        (0.2, 2, 10),
+        (0.1, 0.24, 3),
+        (0.1, 0.5, 5),
+        (0.1, 2, 8),
+        (0.05, 10, 2),
+        (0.05, 10, 3),
+        (0.05, 10, 5),
+    ):
+        options = {"retention": retention, "threshold": threshold, "max_skip": max_skip}
+        yield _setting("MagCache", partial(_magcache, ratios=ratios), retention == 0.2, **options)
+
+    for interval in (2, 4):
+        yield _setting("PyramidAttentionBroadcast", _broadcast, interval=interval)
+    for interval in (2, 4):
+        yield _setting("FasterCache", _fastercache, interval=interval)
 
 
 def _setting(method: str, install: Callable[..., None], default: bool = True, **options: Any) -> Setting:
@@ -180,6 +208,49 @@ def _seacache(generation: Generation, *, threshold: float, max_consecutive: int)
         vars(expert)["cache_context"] = partial(with_step, expert.cache_context)
 
 
+def _magcache(
+    generation: Generation, *, ratios: list[list[float]], retention: float, threshold: float, max_skip: int
+) -> None:
+    """`retention` is the share of all steps that compute at the start. MagCache counts each expert's steps apart."""
+    from diffusers import MagCacheConfig
+
+    counts = {find_experts(generation.pipe)[name]: steps for name, steps in generation.loop.steps.items()}
+    if not ratios:
+        with ExitStack() as cleanup, redirect_stdout(io.StringIO()) as printed:
+            calibrating = replace(generation, cleanup=cleanup)
+            _enable(calibrating, lambda expert: MagCacheConfig(calibrate=True, num_inference_steps=counts[expert]))
+            generate(generation.pipe, generation.call)
+        # It only prints its ratios: one list for each guidance branch of each expert, in order.
+        lists = [ast.literal_eval(line) for line in printed.getvalue().splitlines() if line.startswith("[1.0")]
+        ratios += from_main(lists[:: max(len(lists) // len(counts), 1)])
+
+    def config(expert: Any) -> Any:
+        index, steps = list(counts).index(expert), counts[expert]
+        share = 0 if index else min(1, retention * sum(counts.values()) / steps)
+        return MagCacheConfig(threshold, max_skip, share, steps, ratios[index])
+
+    _enable(generation, config)
+
+
+def _broadcast(generation: Generation, *, interval: int) -> None:
+    """Like FasterCache, it skips only self-attention, and mixes up guidance branches that are separate calls."""
+    from diffusers import PyramidAttentionBroadcastConfig
+
+    _enable(generation, lambda _: PyramidAttentionBroadcastConfig(interval, **_timestep_of(generation.pipe)))
+
+
+def _fastercache(generation: Generation, *, interval: int) -> None:
+    """Only its attention cache is used: its guidance cache needs both branches in one batch, unlike Wan and FLUX."""
+    from diffusers import FasterCacheConfig
+
+    options = {"is_guidance_distilled": True, **_timestep_of(generation.pipe)}
+    _enable(generation, lambda _: FasterCacheConfig(interval, **options))
+
+
+def _timestep_of(pipe: Any) -> dict[str, Any]:
+    return {"current_timestep_callback": lambda: pipe.current_timestep}
+
+
 def _latents(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
     """Each sample as [channels, frames, height, width]."""
     latents = kwargs["hidden_states"] if "hidden_states" in kwargs else args[0]
@@ -193,7 +264,8 @@ def _latents(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[
 
 def _enable(generation: Generation, config: Callable[[Any], Any]) -> list[Any]:
     _isolate(generation)
-    experts: list[Any] = list(find_experts(generation.pipe).values())
+    found = find_experts(generation.pipe)
+    experts: list[Any] = [found[name] for name in generation.loop.steps] or list(found.values())  # those that run
     for expert in experts:
         expert.enable_cache(config(expert))
         generation.cleanup.callback(expert.disable_cache)

@@ -10,6 +10,7 @@ import torch
 
 from dbcache.adapters.calls import replay
 from dbcache.adapters.models import find_experts
+from dbcache.bench import lora
 from dbcache.bench import ulysses as ranks
 from dbcache.bench.metrics import Array
 
@@ -32,6 +33,7 @@ def load_pipeline(
     offload: str | None = None,
     compile: bool = False,
     ulysses: int = 1,
+    loras: Sequence[lora.Lora] = (),
 ) -> Any:
     """A Hub id or a folder, or the bundled model for None, placed and ready to call."""
     if ulysses > 1 or ranks.started() > 1:
@@ -39,6 +41,8 @@ def load_pipeline(
             raise ValueError("under --ulysses each rank picks its own device: leave out --device")
         device = str(ranks.join(ulysses))
     place = _find_device(device)
+    if place.type in ("cuda", "xpu"):  # streams, Triton's kernels and empty_cache follow the current device
+        torch.get_device_module(place).set_device(place)
     if offload and place.type == "cpu":
         raise ValueError("--offload moves weights between the CPU and an accelerator, but the device is cpu")
     precision = getattr(torch, dtype or ("float32" if model is None or place.type == "cpu" else "bfloat16"))
@@ -51,6 +55,8 @@ def load_pipeline(
     else:
         pipe = _from_pretrained(model, pipeline, precision)
     experts: dict[str, Any] = find_experts(pipe)
+    if loras:
+        lora.load(pipe, experts, loras)
     if ulysses > 1:
         ranks.shard(pipe, ulysses)
     if offload == "group":
@@ -67,22 +73,15 @@ def load_pipeline(
     return pipe
 
 
-def default_prompts(model: str | None) -> Sequence[str]:
-    if model is not None:
-        return PROMPTS
+def default_prompts(model: str | None) -> list[dict[str, Any]]:
     from dbcache import demo
 
-    return demo.PROMPTS[: len(PROMPTS)]
+    return [{"prompt": text} for text in (demo.PROMPTS[: len(PROMPTS)] if model is None else PROMPTS)]
 
 
-def make_calls(prompts: Sequence[str], seeds: Sequence[int], **arguments: Any) -> list[dict[str, Any]]:
-    """One call for each prompt and seed. An argument that is None keeps the pipeline's default."""
-    given = {name: value for name, value in arguments.items() if value is not None}
-    return [
-        {"prompt": prompt, **given, "generator": torch.Generator().manual_seed(seed)}
-        for seed in seeds
-        for prompt in prompts
-    ]
+def make_calls(prompts: Sequence[Call], seeds: Sequence[int], **shared: Any) -> list[dict[str, Any]]:
+    """One call for each prompt and seed. A prompt is its own arguments: the text, and perhaps an image."""
+    return [{**own, **shared, "generator": torch.Generator().manual_seed(seed)} for seed in seeds for own in prompts]
 
 
 def generate(pipe: Any, call: Call) -> Array:

@@ -22,6 +22,7 @@ from dbcache.bench.results import DBCACHE, Results, digest
 from dbcache.bench.ulysses import world_size
 
 PACKAGES = ("torch", "diffusers", "transformers", "cache-dit", "dbcache-dit")
+LORA = ("scaling", "active_adapters", "disable_adapters")  # the attributes of peft's layers
 
 
 def open_results(out: Path, pipe: Any, calls: Sequence[Call], tell: Callable[[str], None]) -> Results:
@@ -74,7 +75,7 @@ def describe_model(pipe: Any) -> dict[str, str]:
     settings = [{k: v for k, v in c.items() if k[0] != "_" and k not in pipe.components} for c in configs]
     parameters = inspect.signature(pipe.__call__).parameters
     settings.append({name: _describe(parameter.default) for name, parameter in parameters.items()})
-    return {
+    description = {
         "pipeline": type(pipe).__name__,
         "source": Path(pipe.config.get("_name_or_path", "")).name,
         "scheduler": type(pipe.scheduler).__name__,
@@ -84,6 +85,10 @@ def describe_model(pipe: Any) -> dict[str, str]:
         "settings": digest(json.dumps(settings, sort_keys=True, default=str).encode()),
         "weights": digest(b"".join(map(_sample, weights))),
     }
+    modules = (module for _, part in parts if isinstance(part, torch.nn.Module) for module in part.modules())
+    # A LoRA's scale and whether it is active are not among the weights.
+    adapted = [[getattr(module, name) for name in LORA] for module in modules if all(hasattr(module, n) for n in LORA)]
+    return description | ({"lora": digest(repr(adapted).encode())} if adapted else {})
 
 
 def _sample(weight: torch.Tensor) -> bytes:

@@ -8,6 +8,7 @@ import typer
 from typer import Option
 
 from dbcache.bench.floor import Floor
+from dbcache.bench.lora import Lora
 from dbcache.cli import options
 
 
@@ -31,6 +32,7 @@ def bench(
     redo: Annotated[list[Redo] | None, Option(help="Run this part of the folder's results again.")] = None,
     min_psnr: options.MinPsnr = None,
     min_ssim: options.MinSsim = None,
+    max_perceptual: options.MaxPerceptual = None,
     prompts: options.Prompts = None,
     seeds: options.Seeds = "0",
     image: options.Image = None,
@@ -39,6 +41,7 @@ def bench(
     frames: options.Frames = None,
     arguments: options.Arguments = None,
     pipeline: options.Pipeline = None,
+    lora: options.Loras = None,
     dtype: options.Dtype = None,
     device: options.Device = None,
     offload: options.Offload = None,
@@ -46,10 +49,11 @@ def bench(
     ulysses: options.Ulysses = 1,
 ) -> None:
     """Measure speedup and quality, and recommend a config. Exits 1 if a config misses a floor that you set."""
-    floor = Floor(psnr=min_psnr, ssim=min_ssim)
+    floor = Floor(psnr=min_psnr, ssim=min_ssim, perceptual=max_perceptual)
     configs = [options.read_config(text) for text in config or ()]
-    texts, numbers = options.read_prompts(prompts) if prompts else None, options.read_seeds(seeds)
+    texts, numbers = options.read_prompts(prompts, image), options.read_seeds(seeds)
     shared = options.read_arguments(steps, size, frames, image, arguments)
+    loras = [Lora.parse(text) for text in lora or ()]
     out = options.make_folder(out)
 
     from dbcache.adapters.distributed import is_main
@@ -64,6 +68,7 @@ def bench(
         offload=offload,
         compile=compile,
         ulysses=ulysses,
+        loras=loras,
     )
     calls = pipelines.make_calls(texts or pipelines.default_prompts(model)[: 1 if quick else None], numbers, **shared)
     chosen = configs or (methods.QUICK if quick else methods.LADDER)

@@ -9,6 +9,7 @@ import typer
 from typer import Option
 
 from dbcache.bench.floor import LABELS, SIGNS, Floor
+from dbcache.bench.lora import Lora
 from dbcache.cli import options
 
 if TYPE_CHECKING:
@@ -28,12 +29,15 @@ def calibrate(
     report: Annotated[Path | None, Option(help="A folder for report.html and results.json.")] = None,
     min_psnr: options.MinPsnr = None,
     min_ssim: options.MinSsim = None,
+    max_perceptual: options.MaxPerceptual = None,
+    seeds: options.Seeds = "0",
     image: options.Image = None,
     steps: options.Steps = None,
     size: options.Size = None,
     frames: options.Frames = None,
     arguments: options.Arguments = None,
     pipeline: options.Pipeline = None,
+    lora: options.Loras = None,
     dtype: options.Dtype = None,
     device: options.Device = None,
     offload: options.Offload = None,
@@ -41,11 +45,12 @@ def calibrate(
     ulysses: options.Ulysses = 1,
 ) -> None:
     """Fit a profile on the first four prompts, and score it on the others. Exits 1 if no speedup holds a floor."""
-    texts = options.read_prompts(prompts) if prompts else None
+    texts, numbers = options.read_prompts(prompts, image), options.read_seeds(seeds)
     shared = options.read_arguments(steps, size, frames, image, arguments)
-    floor = Floor(psnr=min_psnr, ssim=min_ssim)
+    loras = [Lora.parse(text) for text in lora or ()]
+    floor = Floor(psnr=min_psnr, ssim=min_ssim, perceptual=max_perceptual)
     gated = bool(floor.limits)
-    if gated and texts is not None and len(texts) < 2:
+    if gated and len(texts) == 1:
         raise ValueError(f"a floor is checked on prompts that were not fitted: put at least two in {prompts}")
     if (out := out.expanduser()).is_dir():
         raise ValueError(f"--out {out} is a folder: name a file, such as {out / 'profile.json'}")
@@ -60,16 +65,22 @@ def calibrate(
     from dbcache.bench.ulysses import leave
 
     pipe = pipelines.load_pipeline(
-        model, pipeline=pipeline, dtype=dtype, device=device, offload=offload, compile=compile, ulysses=ulysses
+        model,
+        pipeline=pipeline,
+        dtype=dtype,
+        device=device,
+        offload=offload,
+        compile=compile,
+        ulysses=ulysses,
+        loras=loras,
     )
     pipe.set_progress_bar_config(disable=True)
-    texts = texts or list(pipelines.default_prompts(model))
+    texts = texts or pipelines.default_prompts(model)
     count = min(FITTED_PROMPTS, len(texts) - gated)
-    seeds = [0]
     # Each fitted prompt has a seed of its own, and no scored call uses it.
-    fitted = [pipelines.make_calls([text], [max(seeds) + 1 + i], **shared)[0] for i, text in enumerate(texts[:count])]
-    unseen = pipelines.make_calls(texts[count:] or texts[:1], seeds, **shared)
-    calls = unseen + (pipelines.make_calls(texts[:count], seeds, **shared) if gated else [])
+    fitted = [pipelines.make_calls([text], [max(numbers) + 1 + i], **shared)[0] for i, text in enumerate(texts[:count])]
+    unseen = pipelines.make_calls(texts[count:] or texts[:1], numbers, **shared)
+    calls = unseen + (pipelines.make_calls(texts[:count], numbers, **shared) if gated else [])
     check_input(pipe, calls)
 
     with (

@@ -13,10 +13,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from dbcache.cli import prompts
 from dbcache.config import DBCacheConfig
-from dbcache.config.textfile import read_text
-
-MAX_PROMPT_BYTES = 1024 * 1024
 
 
 class Precision(StrEnum):
@@ -43,9 +41,15 @@ Model = Annotated[
     str | None,
     Argument(help="A Hub id or a folder of a diffusers pipeline.", show_default="the bundled model"),
 ]
-Prompts = Annotated[Path | None, Option(help="A text file with one prompt a line.", rich_help_panel=_CALLS)]
+Prompts = Annotated[
+    Path | None,
+    Option(
+        help="A text file with one prompt a line, or a CSV file with the columns prompt and image.",
+        rich_help_panel=_CALLS,
+    ),
+]
 Seeds = Annotated[str, Option(help="Each prompt runs with each, such as 0,1,2.", rich_help_panel=_CALLS)]
-Image = Annotated[Path | None, Option(help="The input of an image-to-video model.", rich_help_panel=_CALLS)]
+Image = Annotated[Path | None, Option(help="One input image for every prompt.", rich_help_panel=_CALLS)]
 Steps = Annotated[int | None, Option(min=1, help="Denoising steps.", rich_help_panel=_CALLS)]
 Size = Annotated[str | None, Option(help="WIDTHxHEIGHT, such as 832x480.", rich_help_panel=_CALLS)]
 Frames = Annotated[int | None, Option(min=1, help="Frames of a video.", rich_help_panel=_CALLS)]
@@ -56,6 +60,10 @@ Arguments = Annotated[
 Pipeline = Annotated[
     str | None, Option(help="A diffusers class, in place of the checkpoint's own.", rich_help_panel=_LOADING)
 ]
+Loras = Annotated[
+    list[str] | None,
+    Option(help="'FILE.safetensors', with 'scale=0.8' or 'expert=2' if needed. Repeatable.", rich_help_panel=_LOADING),
+]
 Dtype = Annotated[Precision | None, Option(show_default="bfloat16; float32 on CPU", rich_help_panel=_LOADING)]
 Device = Annotated[str | None, Option(show_default="a GPU if there is one", rich_help_panel=_LOADING)]
 Offload = Annotated[Offloading | None, Option(help="Keep idle weights on the CPU.", rich_help_panel=_LOADING)]
@@ -63,14 +71,17 @@ Compile = Annotated[bool, Option("--compile", help="Compile the blocks.", rich_h
 Ulysses = Annotated[int, Option(min=1, help="Shard over this many torchrun ranks.", rich_help_panel=_LOADING)]
 MinPsnr = Annotated[float | None, Option(callback=_floor, help="The lowest PSNR to accept, in dB.")]
 MinSsim = Annotated[float | None, Option(max=1, callback=_floor, help="The lowest SSIM to accept.")]
+MaxPerceptual = Annotated[
+    float | None, Option(min=0, callback=_floor, help="The highest DINOv2 distance to accept, such as 0.05.")
+]
 
 
-def read_prompts(path: Path) -> list[str]:
-    """One prompt a line, with plain single spaces. Blank lines and repeats are dropped."""
-    prompts = [" ".join(line.split()) for line in read_text(path, MAX_PROMPT_BYTES).split("\n")]
-    if not any(prompts):
-        raise ValueError(f"{path} holds no prompts: write one on each line")
-    return list(dict.fromkeys(filter(None, prompts)))
+def read_prompts(path: Path | None, image: Path | None) -> list[dict[str, Any]]:
+    """Each prompt's own arguments; none without a file."""
+    found = prompts.read_prompts(path) if path else []
+    if image and found and "image" in found[0]:
+        raise ValueError(f"{path} gives each prompt an image: leave out --image")
+    return found
 
 
 def read_seeds(text: str) -> list[int]:
@@ -90,11 +101,7 @@ def read_arguments(
             raise ValueError(f"--size is {size!r}: give WIDTHxHEIGHT, such as 832x480")
         arguments |= {"width": int(sides[1]), "height": int(sides[2] or sides[1])}
     if image is not None:
-        import PIL.Image
-        import PIL.ImageOps
-
-        with PIL.Image.open(image.expanduser()) as opened:
-            arguments["image"] = PIL.ImageOps.exif_transpose(opened).convert("RGB")
+        arguments["image"] = prompts.read_image(image)
     for pair in extra or ():
         name, equals, value = pair.partition("=")
         if not equals or not name.isidentifier():

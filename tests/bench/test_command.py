@@ -1,16 +1,25 @@
-"""`dbcache bench` from end to end."""
+"""`dbcache bench` and `dbcache calibrate` from end to end."""
 
+import json
+import os
 import re
+import shutil
 import subprocess
 import sys
+from urllib.parse import unquote
 
+import peft
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import save_file
 from typer.testing import CliRunner
 
+from dbcache.bench.lora import Lora
 from dbcache.bench.metrics import IDENTICAL
+from dbcache.bench.pipelines import load_pipeline
 from dbcache.bench.results import Results
+from dbcache.bench.store import describe_model
 from dbcache.cli import app
 from subjects import builders
 
@@ -63,23 +72,102 @@ def test_a_saved_pipeline_runs_through_every_stage_and_the_floors_gate(command, 
         assert (code, "misses a floor" in err) == (status, bool(status))
 
 
-def test_image_to_video_in_bfloat16(command, tmp_path, no_plots):
-    saved = save(builders.wan_i2v, tmp_path / "model")
-    Image.new("RGBA", (40, 40), "red").save(tmp_path / "first.png")
-    code, _, err = command("bench", *saved, "--out", tmp_path)
+def test_image_to_video_in_bfloat16_with_one_image_or_one_for_each_prompt(command, tmp_path, no_plots):
+    saved = [*save(builders.wan_i2v, tmp_path / "model"), "--repeats", 0, "--steps", 4, "--out", tmp_path]
+    for colour in ("red", "blue"):
+        Image.new("RGBA", (40, 40), colour).save(tmp_path / f"{colour}.png")
+    (tmp_path / "table.csv").write_text("prompt,image\na fox,red.png\na fox,blue.png\n")
+    code, _, err = command("bench", *saved)
     assert code == 2 and "missing a required argument: 'image'" in err
-    options = ["--image", tmp_path / "first.png", "--dtype", "bfloat16", "--out", tmp_path]
-    assert command("bench", *saved, *options)[0] == 0
+    for images, options in ((1, ["--image", tmp_path / "red.png"]), (2, ["--prompts", tmp_path / "table.csv"])):
+        assert command("bench", *saved, *options, "--dtype", "bfloat16")[0] == 0
+        results = Results.load(tmp_path / "results.json")
+        assert len({call["image"] for call in results.calls}) == images
+        assert "bfloat16" in results.model["dtype"] and results.of("dbcache")[0].status == "ok"
+
+
+@pytest.fixture
+def lora(tmp_path):
+    model = builders.wan_t2v()[0].transformer
+    torch.manual_seed(0)
+    model.add_adapter(peft.LoraConfig(r=2, lora_alpha=2, target_modules=["to_q"], init_lora_weights=False))
+    weights = {f"transformer.{name}": weight for name, weight in peft.get_peft_model_state_dict(model).items()}
+    save_file(weights, tmp_path / "my style.safetensors")
+    save_file({f"unet.{name}": weight for name, weight in weights.items()}, tmp_path / "other.safetensors")
+    return tmp_path / "my style.safetensors"
+
+
+def test_a_lora_reaches_the_experts_that_it_names_at_its_scale(saved, lora):
+    def load(*texts):
+        return load_pipeline(str(saved[0]), loras=[Lora.parse(text) for text in texts])
+
+    def scales(pipe):
+        layers = [expert.blocks[0].attn1.to_q for expert in (pipe.transformer, pipe.transformer_2)]
+        return [[each.scaling[name] for name in each.active_adapters if name in each.scaling] for each in layers]
+
+    pipe = load(str(lora), f"{lora} expert=2, scale=0.5")
+    assert scales(pipe) == [[1], [1, 0.5]]
+    before = describe_model(pipe)
+    pipe.set_adapters(["lora_0", "lora_1"], [1, 0.25])
+    assert describe_model(pipe) != before  # so a run at another scale does not resume from this one
+    with pytest.raises(ValueError, match=r"other\.safetensors does not fit"):
+        load(str(lora.with_name("other.safetensors")))
+
+
+def test_calibrate_scores_each_seed_without_the_profile_and_with_it(command, saved, lora, tmp_path, no_plots):
+    model = [*saved[: saved.index("--repeats")], "--frames", 1, "--seeds", "3,4", "--lora", lora, "--min-psnr", 5]
+    code, out, _ = command("calibrate", *model, "--out", tmp_path / "my profile.json", "--report", tmp_path)
     results = Results.load(tmp_path / "results.json")
-    assert "bfloat16" in results.model["dtype"] and results.of("dbcache")[0].status == "ok"
+    assert code == 0 and "lora" in results.model and (tmp_path / "report.html").exists()
+    assert [call["generator"] for call in results.calls] == ["seed 3", "seed 4"] * 2
+    rows = [*results.of("dbcache"), *results.of("fewer steps")]
+    assert [row.environment.get("DBCACHE_PROFILE") for row in rows] == [None, str(tmp_path / "my profile.json"), None]
+    cells = [f"{(row.samples[0].psnr + row.samples[1].psnr) / 2:.1f} ({row.quality.worst_psnr:.1f})" for row in rows]
+    assert f"2 {' '.join(cells)}" in " ".join(out.split())
+    assert results.recommendation is max(rows[:2], key=lambda row: row.quality.psnr)
+    assert f"enable_cache(pipe, {results.recommendation.python})" in out
 
 
-def test_the_report_stands_alone_and_shows_prompts_as_text(command, saved, tmp_path):
-    command("bench", *saved, "--out", tmp_path)
+@pytest.mark.slow
+def test_a_perceptual_floor_decides_alone(command, saved, tmp_path, no_plots):
+    assert command("bench", *saved, "--out", tmp_path, "--max-perceptual", 0)[0] == 1
+    worst = Results.load(tmp_path / "results.json").of("dbcache")[0].quality.worst_perceptual
+    code, out, _ = command("bench", *saved, "--out", tmp_path, "--max-perceptual", worst)
+    assert code == 0 and re.search(r"Recommended: .* holds DINOv2 distance at most \S+ on every", out)
+
+
+def test_the_report_stands_alone_and_shows_prompts_as_text(command, saved, tmp_path, no_plots):
+    command("bench", *saved, "--repeats", 0, "--out", tmp_path)
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert "<script" not in page and PROMPTS[1] in page
     assert all(link.startswith("data:") for link in re.findall(r'(?:src|href)="([^"]*)', page))
     assert "DBCACHE_THRESHOLD=1.0" in page and "DBCacheConfig(threshold=1.0, warmup=1)" in page
+
+
+PICK_EACH = """<script>onload = () => {
+  const shown = () => [...document.querySelectorAll(".picker figure")].filter(figure => figure.checkVisibility())
+    .map(figure => [figure.querySelector("p").textContent, figure.querySelector("img").naturalWidth]);
+  const seen = [shown(), ...[...document.querySelectorAll(".picker label")].map(label => (label.click(), shown()))];
+  document.title = encodeURIComponent(JSON.stringify(seen));
+}</script>"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+def test_a_browser_shows_the_worst_call_first_and_any_other_on_a_click(command, saved, tmp_path):
+    command("bench", *saved, "--seeds", "3,4", "--out", tmp_path)
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    (tmp_path / "picked.html").write_text(page + PICK_EACH, encoding="utf-8")
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-sync dump-dom"
+    flags += " disable-component-update" + " no-sandbox" * (hasattr(os, "geteuid") and os.geteuid() == 0)
+    arguments = [*(f"--{flag}" for flag in flags.split()), f"--user-data-dir={tmp_path / 'browser'}"]
+    browser = ["chromium", *arguments, (tmp_path / "picked.html").as_uri()]
+    shown = subprocess.run(browser, capture_output=True, timeout=120).stdout.decode()
+    results = Results.load(tmp_path / "results.json")
+    samples = results.of("dbcache")[0].samples
+    order = sorted(samples, key=lambda index: samples[index].psnr)
+    expected = [[[results.label(index), 3 * 32]] for index in (order[0], *order)]  # each picture is three clips wide
+    assert json.loads(unquote(re.search("<title>(.*?)</title>", shown)[1])) == expected
 
 
 @pytest.mark.slow

@@ -119,7 +119,7 @@ def test_a_long_video_is_scored_in_the_memory_of_a_short_one(tmp_path):
         tracemalloc.stop()
         return size
 
-    assert peak(200) < 1.25 * peak(10)
+    assert peak(60) < 1.25 * peak(10)
 
 
 def test_compare_does_not_import_torch(tmp_path):

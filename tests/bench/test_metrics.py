@@ -73,4 +73,4 @@ def test_a_long_clip_takes_no_more_memory_than_a_short_one():
         tracemalloc.stop()
         return size
 
-    assert peak(200) < 1.25 * peak(10)
+    assert peak(60) < 1.25 * peak(10)

@@ -1,16 +1,19 @@
 """The runner, on tiny real pipelines. Their weights are random, so no test here judges quality."""
 
+import inspect
+import re
 import sys
 
 import accelerate
 import numpy as np
 import pytest
 import torch
-from diffusers import FluxPipeline
+from diffusers import CacheMixin, FluxPipeline
 from filelock import FileLock
 
 from dbcache import DBCacheConfig, bench, enable_cache
 from dbcache.bench import measure, peers, runner, store
+from dbcache.bench.metrics import psnr
 from dbcache.bench.pipelines import generate
 from dbcache.bench.results import Results
 from subjects import builders
@@ -96,20 +99,28 @@ def test_every_peer_skips_work_and_leaves_no_trace(build, tmp_path, monkeypatch)
     pytest.importorskip("cache_dit")
     names = ("steps/3", "warmup=2 every=4 taylor=1", "threshold=0.4", "threshold=10 max_consecutive=2")
     names += ("warmup=1 span=lite interval=3", "warmup=1 span=blocks interval=3")
+    names += ("retention=0.05 threshold=10 max_skip=2", "interval=2")
     settings = [setting for setting in peers.sweep() if setting.name in names]
     monkeypatch.setattr("dbcache.bench.runner.sweep", lambda quick: settings)
     pipe, call = build()
     generate(pipe, call)
     picture, before = generate(pipe, call), state(pipe)
-    results = bench.run(pipe, [call], [ALWAYS], out=tmp_path, peers=True, repeats=1)
+    results = bench.run(pipe, [call], [ALWAYS], out=tmp_path, peers=True, repeats=0)
     assert state(pipe) == before
     assert np.array_equal(generate(pipe, call), picture)
-    assert len(results.peers) == 5
+    assert len(results.peers) == 8
     assert {row.status for row in results.rows} == {"ok"}
     assert results.find("fewer steps", "steps/3").quality.counted_speedup == 3
     expected = {"flux": ("#.#..#..#..#", "#..#..#..#.#"), "wan_t2v": ("#.#..##.#..#", "#..#..#..#.#")}
     timelines = (results.of(method)[-1].timeline[:12] for method in ("TaylorSeer", "SeaCache"))
     assert tuple(timelines) == expected[build.__name__]
+    assert results.of("MagCache")[0].timeline.startswith("#..#..#..#..")
+
+
+def test_every_cache_of_diffusers_is_a_peer():
+    shipped = set(re.findall(r"isinstance\(config, (\w+)Config\)", inspect.getsource(CacheMixin.enable_cache)))
+    swept = {setting.method for setting in peers.sweep()}
+    assert {name for name in shipped if not swept & {name, name.removesuffix("Cache")}} == {"TextKVCache"}
 
 
 @pytest.mark.parametrize("others", [False, pytest.param("quick", marks=pytest.mark.slow)])
@@ -182,7 +193,9 @@ def test_an_interrupted_run_resumes_at_the_next_call(flux, tmp_path, generations
     assert resumed.rows == bench.run(pipe, calls, [HALF], out=tmp_path / "b", repeats=0).rows
 
 
-def test_only_what_is_new_or_asked_for_runs_again(flux, tmp_path, generations, monkeypatch, no_fewer_steps):
+def test_only_what_is_new_or_asked_for_runs_again(tmp_path, generations, monkeypatch, no_fewer_steps):
+    flux = builders.flux(layers=2)
+
     def work(configs, **options):
         generations.clear()
         bench.run(flux[0], [flux[1]], configs, out=tmp_path, repeats=1, **options)
@@ -253,3 +266,17 @@ def test_the_perceptual_distance_grows_with_the_damage():
     same, near, far = (distance(picture, (picture + size * noise).clip(0, 1)) for size in (0, 0.01, 0.3))
     assert same == pytest.approx(0, abs=1e-5)
     assert same < near < far / 3
+
+
+@pytest.mark.slow
+def test_a_shift_costs_more_psnr_than_noise_does_and_less_perceptual_distance():
+    from skimage.data import astronaut
+
+    from dbcache.bench.perceptual import Perceptual
+
+    photograph = astronaut()[None] / 255
+    picture, shifted = photograph[:, :, 2:], photograph[:, :, :-2]
+    noisy = (picture + 0.05 * np.random.default_rng(0).normal(size=picture.shape)).clip(0, 1)
+    distance = Perceptual()
+    assert psnr(picture, shifted) < psnr(picture, noisy)
+    assert distance(picture, shifted) < distance(picture, noisy)
