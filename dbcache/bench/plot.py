@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator, NullLocator, StrMethodFormatter
 
 from dbcache.bench.floor import SIGNS
 from dbcache.bench.frontier import Axis, Point, envelope, points
-from dbcache.bench.results import DBCACHE, Row
+from dbcache.bench.results import DBCACHE, UNCACHED, Row
 
 
 class Panel(NamedTuple):
@@ -28,7 +28,8 @@ def svg(panels: Sequence[Panel]) -> str:
     """A grid of panels under one legend. A line joins each series' best settings, and its others are hollow."""
     columns = 1 if len(panels) % 2 else 2
     figure = Figure(figsize=(5.2 * columns, 0.6 + 3.3 * len(panels) / columns), layout="constrained")
-    series = dict.fromkeys(_series(point.row) for panel in panels for point in points(panel.rows))
+    rows = [row for panel in panels for row in panel.rows if row.method != UNCACHED]
+    series = dict.fromkeys(_series(point.row) for point in points(rows))
     colours = {name: f"C{index}" for index, name in enumerate(series)}
     legend: dict[str, Any] = {}
     for axes, panel in zip(figure.subplots(len(panels) // columns, columns, squeeze=False).flat, panels, strict=True):

@@ -212,10 +212,10 @@ class Results(BaseModel):
         return max(held, key=lambda pair: (pair[0].counted_speedup, pair[0].psnr))[1] if held else None
 
     def label(self, index: int) -> str:
-        """A call's number, prompt and seed."""
+        """A call's number, seed and prompt."""
         call = self.calls[index]
-        seed = f" ({call['generator']})" if str(call.get("generator")).startswith("seed") else ""
-        return f"{index + 1}. {call.get('prompt') or 'no prompt'}{seed}"
+        seed = f", {call['generator']}" if str(call.get("generator")).startswith("seed") else ""
+        return f"#{index + 1}{seed}: {call.get('prompt') or 'no prompt'}"
 
     def frames_file(self, out: Path, name: str, suffix: str) -> Path:
         """The path of a reference or a preview. Its name depends on the model and the calls."""

@@ -70,7 +70,7 @@ def verdict(results: Results) -> str:
     else:
         text = f"No config that skips work holds {floor}: try a lower speedup or floor, or run uncached."
     if plain := results.fastest(results.of(FEWER_STEPS)):
-        return f"{text} Without a cache, {plain.name} holds it ({_speedup(plain)})."
+        return f"{text} Without a cache, fewer steps hold it up to {_speedup(plain)}."
     return f"{text} No run with fewer steps holds it." if results.of(FEWER_STEPS) else text
 
 

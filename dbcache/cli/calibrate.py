@@ -62,7 +62,7 @@ def calibrate(
     from dbcache.bench import pipelines, terminal
     from dbcache.bench.report import write
     from dbcache.bench.runner import check_input, open_runner
-    from dbcache.bench.ulysses import leave
+    from dbcache.bench.ulysses import from_main, leave
 
     pipe = pipelines.load_pipeline(
         model,
@@ -93,7 +93,8 @@ def calibrate(
         rest = len(texts) - count
         scored = f"{rest} not fitted" if rest else "the first with a new seed (add prompts for a better test)"
         runner.console.print(f"Wrote {out}. Prompts: {count} fitted, and scored on {scored}.", soft_wrap=True)
-        # The main rank's rows name the file. The other ranks may not see it.
+        # The main rank's rows name the file. The other ranks may not see it, so they get its contents.
+        profile = from_main(dbcache.Profile.load(out) if is_main() else profile)
         _compare(runner, out if is_main() else profile, len(profile.levels), len(unseen), refine=gated)
     if report and is_main():
         write(runner.results, report)

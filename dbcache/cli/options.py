@@ -71,9 +71,7 @@ Compile = Annotated[bool, Option("--compile", help="Compile the blocks.", rich_h
 Ulysses = Annotated[int, Option(min=1, help="Shard over this many torchrun ranks.", rich_help_panel=_LOADING)]
 MinPsnr = Annotated[float | None, Option(callback=_floor, help="The lowest PSNR to accept, in dB.")]
 MinSsim = Annotated[float | None, Option(max=1, callback=_floor, help="The lowest SSIM to accept.")]
-MaxPerceptual = Annotated[
-    float | None, Option(min=0, callback=_floor, help="The highest DINOv2 distance to accept, such as 0.05.")
-]
+MaxPerceptual = Annotated[float | None, Option(min=0, callback=_floor, help="The highest DINOv2 distance to accept.")]
 
 
 def read_prompts(path: Path | None, image: Path | None) -> list[dict[str, Any]]:

@@ -25,6 +25,14 @@ from subjects import builders
 
 PROMPTS = ['<script>document.title="ran"</script> & <img src=x>', "一只红色的狐狸 [/bold] {{ 1 + 1 }}"]
 SMALL = ["--steps", 8, "--size", "32x48", "--frames", 5, "--arg", "max_sequence_length=16", "--repeats", 1]
+TORCHRUN = [
+    sys.executable,
+    "-m",
+    "torch.distributed.run",
+    "--standalone",
+    "--local-addr=127.0.0.1",
+    "--nproc-per-node=2",
+]
 
 
 def save(build, folder):
@@ -174,9 +182,8 @@ def test_a_browser_shows_the_worst_call_first_and_any_other_on_a_click(command, 
 def test_two_ranks_with_uneven_shards_score_as_one_does(command, saved, tmp_path):
     options = [*map(str, saved), "--size", "48", "--frames", "1"]  # nine tokens
     command("bench", *options, "--out", tmp_path / "one")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     bench = ["-m", "dbcache", "bench", *options, "--ulysses", "2", "--out", tmp_path / "two"]
-    done = subprocess.run([*torchrun, "--nproc-per-node=2", *bench], capture_output=True, text=True, timeout=300)
+    done = subprocess.run([*TORCHRUN, *bench], capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("Wrote") == 1
     one, two = (Results.load(tmp_path / name / "results.json").of("dbcache")[0] for name in ("one", "two"))
@@ -185,6 +192,16 @@ def test_two_ranks_with_uneven_shards_score_as_one_does(command, saved, tmp_path
     assert one.quality.psnr < IDENTICAL
     assert two.quality.counted_speedup == pytest.approx(one.quality.counted_speedup)
     assert two.quality.cache_bytes == one.quality.cache_bytes * 5 / 9  # the main rank's share of the tokens
+
+
+@pytest.mark.slow
+def test_two_ranks_calibrate_and_recommend_once(saved, tmp_path):
+    model = [*map(str, saved[: saved.index("--repeats")]), "--frames", "1", "--ulysses", "2"]
+    calibrate = ["-m", "dbcache", "calibrate", *model, "--min-psnr", "5", "--out", tmp_path / "profile.json"]
+    done = subprocess.run([*TORCHRUN, *calibrate], capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("Recommended: speedup=2.0") == 1 and "failed" not in done.stdout
+    assert [path.name for path in tmp_path.iterdir()] == ["profile.json"]
 
 
 @pytest.fixture(scope="module")

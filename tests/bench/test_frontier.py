@@ -83,7 +83,7 @@ def test_the_worst_call_is_the_one_that_breaks_the_floor():
 def test_the_verdict_tells_how_far_fewer_steps_hold_the_floor():
     rows = [row("dbcache", 2, 40), row("fewer steps", 3, 35), row("fewer steps", 4, 29)]
     verdict = tables.verdict(results(*rows, floor=Floor(psnr=30), recommended="2x"))
-    assert verdict.startswith("Recommended: 2x") and "PSNR at least 30" in verdict and "3x holds it" in verdict
+    assert verdict.startswith("Recommended: 2x") and "PSNR at least 30" in verdict and "up to 3.00x counted" in verdict
     assert tables.verdict(results(*rows, floor=Floor(psnr=41))).startswith("No config")
 
 

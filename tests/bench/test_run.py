@@ -94,7 +94,7 @@ def test_the_stopwatch_waits_for_the_device_that_it_is_given(monkeypatch):
     assert waited == [torch.device("cuda:1")] * 2
 
 
-@pytest.mark.parametrize("build", [builders.wan_t2v, builders.flux])
+@pytest.mark.parametrize("build", [pytest.param(builders.wan_t2v, marks=pytest.mark.slow), builders.flux])
 def test_every_peer_skips_work_and_leaves_no_trace(build, tmp_path, monkeypatch):
     pytest.importorskip("cache_dit")
     names = ("steps/3", "warmup=2 every=4 taylor=1", "threshold=0.4", "threshold=10 max_consecutive=2")
@@ -123,13 +123,11 @@ def test_every_cache_of_diffusers_is_a_peer():
     assert {name for name in shipped if not swept & {name, name.removesuffix("Cache")}} == {"TextKVCache"}
 
 
-@pytest.mark.parametrize("others", [False, pytest.param("quick", marks=pytest.mark.slow)])
-@pytest.mark.parametrize(
-    "mode", ["model offload", "sequential offload", "group offload", pytest.param("compiled", marks=pytest.mark.slow)]
-)
-def test_offloading_and_compilation_change_no_score(mode, others, tmp_path):
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["model offload", "sequential offload", "group offload", "compiled"])
+def test_offloading_and_compilation_change_no_score(mode, tmp_path):
     def scores(pipe, call, out):
-        results = bench.run(pipe, [call], [HALF], out=tmp_path / out, peers=others, repeats=1, timed_peers=0)
+        results = bench.run(pipe, [call], [HALF], out=tmp_path / out, peers="quick", repeats=1, timed_peers=0)
         assert results.of("dbcache")[0].speed
         qualities = [row.quality for row in results.rows if not row.status.startswith("missing")]
         return results.hardware, [x for each in qualities for x in (each.counted_speedup, each.psnr)]
