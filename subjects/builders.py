@@ -32,7 +32,7 @@ def _pipeline(cls, call, **components):
     return pipe, {"num_inference_steps": STEPS, "output_type": "latent", "return_dict": False} | call
 
 
-def _picture(size=32, seed=0):
+def picture(size=32, seed=0):
     return Image.fromarray((noise(size, size, 3, seed=seed).sigmoid() * 255).byte().numpy())
 
 
@@ -83,19 +83,19 @@ def wan_t2v(layers=4, heads=4):
 def wan_i2v(layers=4, heads=4):
     """Wan2.2 I2V-A14B: two experts that take 36 channels and give 16."""
     experts = _wan_experts(layers, heads, in_channels=36)
-    return _wan(diffusers.WanImageToVideoPipeline, {"image": _picture()}, **experts)
+    return _wan(diffusers.WanImageToVideoPipeline, {"image": picture()}, **experts)
 
 
 def wan_ti2v(layers=4, heads=4):
     """Wan2.2 TI2V-5B: one expert, and a timestep for each token."""
     model = _wan_model(layers, heads)
-    return _wan(diffusers.WanImageToVideoPipeline, {"image": _picture()}, transformer=model, expand_timesteps=True)
+    return _wan(diffusers.WanImageToVideoPipeline, {"image": picture()}, transformer=model, expand_timesteps=True)
 
 
 def wan_vace(layers=4, heads=4):
     """Wan VACE: control blocks run first, and their hints are added between the main blocks."""
     model = _wan_model(layers, heads, cls=diffusers.WanVACETransformer3DModel, vace_layers=[0, 2])
-    call = {"video": [_picture(seed=frame) for frame in range(5)]}
+    call = {"video": [picture(seed=frame) for frame in range(5)]}
     return _wan(diffusers.WanVACEPipeline, call, transformer=model)
 
 
@@ -162,18 +162,18 @@ def flux(layers=4, heads=4):
 def flux_controlnet(layers=4, heads=4):
     """FLUX.1 with a ControlNet, whose outputs are added after every block."""
     controlnet = _flux_model(2, heads, 1, diffusers.FluxControlNetModel)
-    call = {"control_image": _picture(16)}
+    call = {"control_image": picture(16)}
     return _flux(diffusers.FluxControlNetPipeline, layers, heads, call, controlnet=controlnet)
 
 
 def flux_kontext(layers=4, heads=4):
-    call = {"image": _picture(16), "max_area": 16 * 16, "_auto_resize": False}
+    call = {"image": picture(16), "max_area": 16 * 16, "_auto_resize": False}
     return _flux(diffusers.FluxKontextPipeline, layers, heads, call)
 
 
 def flux_img2img(layers=4, heads=4):
     """Starts midway: 12 of its 16 steps run."""
-    call = {"image": _picture(16), "latents": None, "strength": 0.75, "num_inference_steps": 16}
+    call = {"image": picture(16), "latents": None, "strength": 0.75, "num_inference_steps": 16}
     return _flux(diffusers.FluxImg2ImgPipeline, layers, heads, call)
 
 
@@ -193,7 +193,7 @@ def flux2(cls=None):
     return _from_zoo(
         cls or diffusers.Flux2Pipeline,
         "Flux2Transformer2DModel",
-        call | {"image": _picture(64)},
+        call | {"image": picture(64)},
         vae=_image_vae(cls=diffusers.AutoencoderKLFlux2),
         in_channels=16,
         out_channels=16,
@@ -219,7 +219,7 @@ def qwen_image_edit():
     # The pipeline scales every picture to a megapixel. A VAE that shrinks it 64 times keeps the tokens few.
     depth = {"dim_mult": [1] * 7, "temperal_downsample": [False] * 6}
     vae = build(diffusers.AutoencoderKLQwenImage, base_dim=2, num_res_blocks=0, **depth)
-    return _qwen(diffusers.QwenImageEditPipeline, {"height": 512, "width": 512, "image": _picture()}, vae)
+    return _qwen(diffusers.QwenImageEditPipeline, {"height": 512, "width": 512, "image": picture()}, vae)
 
 
 def z_image():

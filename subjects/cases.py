@@ -18,25 +18,25 @@ BLOCKS, HEADS, HEAD, WIDTH, TEXT, CHANNELS = 6, 2, 12, 24, 16, 4
 WORDS = 10  # more than the image's 8 tokens, so the main stream is not simply the largest
 
 
-def _each(value, names):
+def each(value, names):
     return dict.fromkeys(names.split(), value)
 
 
 SIZES = {
-    **_each(BLOCKS, "num_layers num_hidden_layers n_layers depth dit_depth num_visual_blocks"),
-    **_each(1, "num_refiner_layers n_refiner_layers num_text_blocks num_audio_blocks"),
-    **_each(HEADS, "num_attention_heads num_heads n_heads n_kv_heads num_kv_heads num_key_value_heads"),
-    **_each(HEADS, "num_cross_attention_heads audio_num_attention_heads"),
-    **_each(HEAD, "attention_head_dim head_dim cross_attention_head_dim audio_attention_head_dim"),
-    **_each(WIDTH, "hidden_size dim model_dim cross_attention_dim caption_projection_dim"),
-    **_each(WIDTH, "audio_cross_attention_dim"),
-    **_each(32, "intermediate_size ffn_dim ff_dim freq_dim time_embed_dim time_dim time_embed_hidden_dim"),
-    **_each(TEXT, "text_dim text_embed_dim joint_attention_dim caption_channels pooled_projection_dim"),
-    **_each(TEXT, "cap_feat_dim context_in_dim in_text_dim in_text_dim2"),
-    **_each(CHANNELS, "in_channels out_channels in_visual_dim out_visual_dim audio_in_channels"),
-    **_each(CHANNELS, "audio_out_channels in_audio_dim out_audio_dim"),
-    **_each((4, 4, 4), "axes_dims axes_dims_rope axes_dim_rope rope_axes_dim rope_dim rope_dim_list"),
-    **_each(8, "sample_size pos_embed_max_size condition_dim multiple_of vocab_size"),
+    **each(BLOCKS, "num_layers num_hidden_layers n_layers depth dit_depth num_visual_blocks"),
+    **each(1, "num_refiner_layers n_refiner_layers num_text_blocks num_audio_blocks"),
+    **each(HEADS, "num_attention_heads num_heads n_heads n_kv_heads num_kv_heads num_key_value_heads"),
+    **each(HEADS, "num_cross_attention_heads audio_num_attention_heads"),
+    **each(HEAD, "attention_head_dim head_dim cross_attention_head_dim audio_attention_head_dim"),
+    **each(WIDTH, "hidden_size dim model_dim cross_attention_dim caption_projection_dim"),
+    **each(WIDTH, "audio_cross_attention_dim"),
+    **each(32, "intermediate_size ffn_dim ff_dim freq_dim time_embed_dim time_dim time_embed_hidden_dim"),
+    **each(TEXT, "text_dim text_embed_dim joint_attention_dim caption_channels pooled_projection_dim"),
+    **each(TEXT, "cap_feat_dim context_in_dim in_text_dim in_text_dim2"),
+    **each(CHANNELS, "in_channels out_channels in_visual_dim out_visual_dim audio_in_channels"),
+    **each(CHANNELS, "audio_out_channels in_audio_dim out_audio_dim"),
+    **each((4, 4, 4), "axes_dims axes_dims_rope axes_dim_rope rope_axes_dim rope_dim rope_dim_list"),
+    **each(8, "sample_size pos_embed_max_size condition_dim multiple_of vocab_size"),
     "rope_max_seq_len": 32,
 }
 
@@ -55,10 +55,10 @@ def _ranges(*sizes):
 
 PROMPT, POOLED, MASK = noise(1, WORDS, TEXT, seed=1), noise(1, TEXT, seed=2), torch.ones(1, WORDS).bool()
 INPUTS = {
-    **_each(torch.tensor([0.5]), "timestep timesteps t"),
-    **_each(POOLED, "pooled_projections pooled_embeds"),
-    **_each(MASK, "encoder_attention_mask encoder_mask"),
-    **_each(torch.ones(1, 2), "original_size target_size crop_coords"),
+    **each(torch.tensor([0.5]), "timestep timesteps t"),
+    **each(POOLED, "pooled_projections pooled_embeds"),
+    **each(MASK, "encoder_attention_mask encoder_mask"),
+    **each(torch.ones(1, 2), "original_size target_size crop_coords"),
     "encoder_hidden_states": PROMPT,
     "img_ids": _ids(8),
     "txt_ids": _ids(WORDS),
@@ -80,15 +80,19 @@ class Case:
     listed: bool = False  # the latent goes in as a list of samples
 
 
-def _taken(function, values):
+def taken(function, values):
     return {name: values[name] for name in inspect.signature(function).parameters if name in values}
+
+
+def denoiser(name, **config):
+    cls = getattr(diffusers, name)
+    return build(cls, **taken(cls.__init__, SIZES) | CASES[name].config | config)
 
 
 def make(name, **config):
     """The model, and `call(latent, **changes)`, which returns the model's output as it is."""
-    case, cls = CASES[name], getattr(diffusers, name)
-    model = build(cls, **_taken(cls.__init__, SIZES) | case.config | config)
-    inputs = _taken(model.forward, INPUTS) | (case.extra(model) if callable(case.extra) else case.extra)
+    case, model = CASES[name], denoiser(name, **config)
+    inputs = taken(model.forward, INPUTS) | (case.extra(model) if callable(case.extra) else case.extra)
 
     @torch.no_grad()
     def call(latent, **changes):
@@ -126,7 +130,7 @@ def _animate_2(model):
         "condition_latents": [noise(*VIDEO[1:], seed=3)],
         "kv_cache": WanAnimate2KVCache(BLOCKS),
         "seq_len": 8,
-        **_each(_long([2, 2, 2]), "offset_grid_sizes reference_grid_sizes"),
+        **each(_long([2, 2, 2]), "offset_grid_sizes reference_grid_sizes"),
     }
     model([noise(*VIDEO[1:], seed=4)], INPUTS["timestep"], kv_cache_mode="extract", **shared)
     with torch.compiler.set_stance("force_eager"):  # the model would compile this mask, for many seconds
@@ -186,7 +190,7 @@ CASES = {
             "und_len": WORDS,
             "sequence_length": WORDS + 8,
             "vision_token_shapes": [(2, 2, 2)],
-            **_each(WORDS + torch.arange(8), "vision_sequence_indexes vision_mse_loss_indexes"),
+            **each(WORDS + torch.arange(8), "vision_sequence_indexes vision_mse_loss_indexes"),
             "vision_timesteps": torch.full((8,), 500.0),
             "vision_noisy_frame_indexes": _ranges(2),
         },
@@ -220,14 +224,14 @@ CASES = {
     "HunyuanDiT2DModel": Case(
         IMAGE,
         {"patch_size": 2, "num_layers": 8, "use_style_cond_and_image_meta_size": False}
-        | _each(TEXT, "cross_attention_dim cross_attention_dim_t5")
-        | _each(WORDS, "text_len text_len_t5"),
-        {"encoder_hidden_states_t5": PROMPT} | _each(MASK, "text_embedding_mask text_embedding_mask_t5"),
+        | each(TEXT, "cross_attention_dim cross_attention_dim_t5")
+        | each(WORDS, "text_len text_len_t5"),
+        {"encoder_hidden_states_t5": PROMPT} | each(MASK, "text_embedding_mask text_embedding_mask_t5"),
     ),
     "HunyuanImageTransformer2DModel": Case((1, 4, 2, 4), TWO_LISTS | {"rope_axes_dim": (6, 6)}),
     "HunyuanVideo15Transformer3DModel": Case(
         VIDEO,
-        {"patch_size": 2} | _each(TEXT, "text_embed_2_dim image_embed_dim"),
+        {"patch_size": 2} | each(TEXT, "text_embed_2_dim image_embed_dim"),
         {"encoder_hidden_states_2": PROMPT, "encoder_attention_mask_2": MASK, "image_embeds": PROMPT},
     ),
     "HunyuanVideoFramepackTransformer3DModel": Case(
@@ -235,8 +239,8 @@ CASES = {
         TWO_LISTS | {"has_image_proj": True, "image_proj_dim": TEXT, "has_clean_x_embedder": True},
         GUIDED
         | {"image_embeds": PROMPT, "indices_latents": torch.arange(1)}
-        | _each(noise(1, 4, 4, 8, 8), "latents_clean latents_history_2x latents_history_4x")
-        | _each(torch.arange(4), "indices_latents_clean indices_latents_history_2x")
+        | each(noise(1, 4, 4, 8, 8), "latents_clean latents_history_2x latents_history_4x")
+        | each(torch.arange(4), "indices_latents_clean indices_latents_history_2x")
         | {"indices_latents_history_4x": torch.arange(4)},
     ),
     "HunyuanVideoTransformer3DModel": Case(VIDEO, TWO_LISTS, GUIDED),
@@ -265,15 +269,15 @@ CASES = {
             "audio_hidden_states": noise(1, 8, 4, seed=3),
             "reference_hidden_states": noise(*CHANNELS_LAST, seed=4),
             "memory_hidden_states": [noise(*CHANNELS_LAST, seed=5)] * 3,
-            **_each(_ranges(2, 2, 2), "visual_rope_pos reference_rope_pos"),
+            **each(_ranges(2, 2, 2), "visual_rope_pos reference_rope_pos"),
             "memory_rope_pos": [_ranges(2, 2, 2)] * 3,
             "audio_rope_pos": torch.arange(8),
         },
     ),
     "Krea2Transformer2DModel": Case(
         TOKENS,
-        _each(TEXT, "text_hidden_dim text_intermediate_size")
-        | _each(2, "num_text_layers text_num_attention_heads text_num_key_value_heads"),
+        each(TEXT, "text_hidden_dim text_intermediate_size")
+        | each(2, "num_text_layers text_num_attention_heads text_num_key_value_heads"),
         {"encoder_hidden_states": noise(1, WORDS, 2, TEXT), "position_ids": _ids(WORDS + 8)},
     ),
     "LTX2VideoTransformer3DModel": Case(
@@ -322,7 +326,7 @@ CASES = {
     ),
     "OmniGenTransformer2DModel": Case(
         IMAGE,
-        {"pad_token_id": 0, "rope_scaling": _each([1.0] * 6, "short_factor long_factor")},
+        {"pad_token_id": 0, "rope_scaling": each([1.0] * 6, "short_factor long_factor")},
         {
             "input_ids": _long([1, 2, 3]),
             "input_img_latents": [],
@@ -352,12 +356,12 @@ CASES = {
     "SkyReelsV2Transformer3DModel": Case(VIDEO),
     "StableAudio3DiTModel": Case(
         SOUND,
-        {"io_channels": 4, "embed_dim": 64, "num_memory_tokens": 2} | _each(TEXT, "cond_token_dim global_cond_dim"),
+        {"io_channels": 4, "embed_dim": 64, "num_memory_tokens": 2} | each(TEXT, "cond_token_dim global_cond_dim"),
         {"global_hidden_states": POOLED},
     ),
     "StableAudioDiTModel": Case(
         SOUND,
-        {"num_key_value_attention_heads": 1} | _each(TEXT, "global_states_input_dim cross_attention_input_dim"),
+        {"num_key_value_attention_heads": 1} | each(TEXT, "global_states_input_dim cross_attention_input_dim"),
         {"global_hidden_states": POOLED[None], "encoder_attention_mask": None},
     ),
     "WanAnimate2Transformer3DModel": Case(
@@ -370,7 +374,7 @@ CASES = {
         (1, 12, 2, 4, 4),
         {"in_channels": 12, "latent_channels": 4, "image_dim": TEXT, "inject_face_latents_blocks": 2}
         | {"motion_encoder_channel_sizes": {"4": 4, "8": 4}}
-        | _each(8, "motion_encoder_size motion_style_dim motion_dim motion_encoder_dim")
+        | each(8, "motion_encoder_size motion_style_dim motion_dim motion_encoder_dim")
         | {"face_encoder_hidden_dim": 8},
         {"pose_hidden_states": noise(1, 4, 1, 4, 4), "face_pixel_values": noise(1, 3, 4, 8, 8)},
     ),
