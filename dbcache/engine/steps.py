@@ -82,15 +82,18 @@ class CountedSteps(StepSource):
         self._steps, self._calls_per_step = steps, calls_per_step
         self._first: Tensor | None = None  # the request's first timestep
         self._at_first = True
+        self._returned = True  # whether the latest call did
 
     def before_call(self, session: "Session", timestep: Tensor | None, branch: str | None) -> None:
-        # A return to the first timestep means that the last request was abandoned.
+        # A call that failed, or a return to the first timestep, means that the last request was abandoned.
         was_at_first, self._at_first = self._at_first, _same(self._first, timestep)
-        if session.request is None or (self._at_first and not was_at_first):
+        if session.request is None or not self._returned or (self._at_first and not was_at_first):
             self._first, self._at_first = None if timestep is None else timestep.max(), True
             session.begin(Schedule(self._steps))
+        self._returned, session.stray_calls = False, 0  # a one-step request is not opened, but no call is stray
 
     def after_call(self, session: "Session") -> None:
+        self._returned = True
         if session.request and session.request.clock.calls.total() >= self._calls_per_step:
             session.move_to(session.request.clock.step + 1)
 
