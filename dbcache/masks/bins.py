@@ -18,3 +18,14 @@ def fit(compute: Sequence[int], cache: Sequence[int], steps: int) -> list[bool]:
     length = min(steps, sum(compute) + sum(cache))
     computed = spans(compute, cache)
     return [any(step * length // steps in span for span in computed) for step in range(steps)]
+
+
+def trim(compute: Sequence[int], cache: Sequence[int], steps: int) -> list[bool]:
+    """Take the steps that are too many off the last cache bin and the last compute bin, in turn."""
+    compute, cache = list(compute), list(cache)
+    for turn in range(sum(compute) + sum(cache) - steps):
+        sizes = cache if cache and turn % 2 == 0 else compute
+        sizes[-1] -= 1
+        if not sizes[-1]:
+            sizes.pop()
+    return fit(compute, cache, steps)

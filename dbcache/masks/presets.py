@@ -39,12 +39,7 @@ def _grow(name: str, steps: int) -> list[bool]:
         sizes, index, growth = turns[turn % len(turns)]
         sizes[index] += growth
         length, turn = length + growth, turn + 1
-    for turn in range(length - steps):
-        sizes = cache if cache and turn % 2 == 0 else compute
-        sizes[-1] -= 1
-        if not sizes[-1]:
-            sizes.pop()
-    return bins.fit(compute, cache, steps)
+    return bins.trim(compute, cache, steps)
 
 
 def _shrink(name: str, steps: int) -> list[bool]:
