@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 OLD := $(VENV)-oldest
 INSTALL := -m pip install --constraint constraints.txt
+FLOORS := $(shell sed -nE 's/^ +"(diffusers|pydantic|torch|transformers)>=([0-9.]+)",$$/\1==\2/p' pyproject.toml)
 
 # Tests run in two processes of one thread each: the models are too small to gain from more.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile
@@ -25,7 +26,9 @@ test-all: test test-oldest
 	$(PYTEST) -m slow
 
 test-oldest: $(OLD)/.installed
-	OMP_NUM_THREADS=1 $(OLD)/bin/python -m pytest -q -m "not slow" tests/engine tests/blockcache tests/forecast
+	OMP_NUM_THREADS=1 $(OLD)/bin/python -m pytest -q -m "not slow" --ignore tests/blockcache/test_parity.py \
+		tests/engine tests/blockcache tests/hooks tests/config tests/released \
+		tests/adapters/test_private.py tests/adapters/test_offload.py tests/kernels/test_interface.py
 
 # Rewrites the docs' figures. `make bench PARTS=speedup` runs one part: see benchmarks/__main__.py.
 bench: $(VENV)/.installed-dev
@@ -41,7 +44,11 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 	$(BIN)/python $(INSTALL) --quiet --editable ".[dev]"
 	touch $@
 
-$(OLD)/.installed: pyproject.toml constraints.txt
+# cache-dit needs a newer torch, so it is left out, and so are the development pins.
+# That torch cannot compile diffusers' version checks in one graph with the latest `packaging`.
+$(OLD)/.installed: pyproject.toml
+	@echo "Installing $(FLOORS) into $(OLD). On Linux that torch is a CUDA build, of about 5 GB."
 	$(PYTHON) -m venv $(OLD)
-	$(OLD)/bin/python $(INSTALL) --quiet --editable ".[peers]" diffusers==0.37.1 ftfy hypothesis pytest pytest-timeout
+	$(OLD)/bin/python -m pip install --quiet --no-compile --editable . $(FLOORS) "packaging<25" \
+		accelerate ftfy hypothesis pytest pytest-timeout
 	touch $@

@@ -1,5 +1,7 @@
 """torch.compile, by region and whole. A counting backend shows what was compiled, and what then ran."""
 
+import inspect
+
 import diffusers
 import pytest
 import torch
@@ -29,7 +31,8 @@ class Backend:
 @pytest.fixture(autouse=True)
 def _fresh_compiler():
     torch.compiler.reset()
-    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
+    limit = "recompile" if hasattr(torch._dynamo.config, "recompile_limit") else "cache"
+    with torch._dynamo.config.patch({f"fail_on_{limit}_limit_hit": True}):
         yield
 
 
@@ -110,6 +113,7 @@ def test_blocks_after_a_forecast_and_other_settings_need_no_new_graph(compile_):
     assert backend.graphs == graphs
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 compiles each Wan block anew, without a cache too")
 @each_rule
 def test_two_experts_with_more_blocks_than_the_recompile_limit(config):
     def build():
@@ -133,6 +137,9 @@ def test_with_speedup_the_whole_model_may_be_one_graph(compile_):
     assert backend.graphs == 1
 
 
+@pytest.mark.skipif(
+    "reason" not in inspect.signature(torch.compiler.disable).parameters, reason="this torch words the error itself"
+)
 @pytest.mark.parametrize("compile_", [wrapped, in_place])
 def test_one_graph_under_the_threshold_rule_is_an_error_that_names_the_mend(compile_):
     pipe, call = flux()
