@@ -1,6 +1,7 @@
 """Calibration, and the profile as a file that users keep."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -170,4 +171,7 @@ def test_the_command_writes_a_profile_and_finds_the_fastest_setting_that_holds_a
     assert "circle" not in out.read_text()
     assert len(Profile.load(out).levels) == 10
     assert "1 fitted, and scored on 1 not fitted" in result.output
-    assert ("DBCACHE_SPEEDUP=2.5" in result.output) == (status == 0)
+    rows = re.findall(r"^ ([\d.]+) +\S+ \((\S+)\) +\S+ \((\S+)\)", result.output.split("SSIM")[0], re.M)
+    holding = [float(speedup) for speedup, *worst in rows if max(map(float, worst)) >= float(floor)]
+    assert len(rows) > 1
+    assert list(map(float, re.findall(r"DBCACHE_SPEEDUP=(\S+)", result.output))) == holding[-1:]
