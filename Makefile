@@ -2,19 +2,20 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 OLD := $(VENV)-oldest
+SGLANG := $(VENV)-sglang
 INSTALL := -m pip install --constraint constraints.txt
 FLOORS := $(shell sed -nE 's/^ +"(diffusers|pydantic|torch|transformers)>=([0-9.]+)",$$/\1==\2/p' pyproject.toml)
 
 # Tests run in two processes of one thread each: the models are too small to gain from more.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile
 
-.PHONY: demo test lint test-all test-oldest bench
+.PHONY: demo test lint test-all test-oldest test-sglang bench
 
 demo: $(VENV)/.installed
 	$(BIN)/dbcache demo
 
 test: lint
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not stack"
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -29,6 +30,9 @@ test-oldest: $(OLD)/.installed
 	OMP_NUM_THREADS=1 $(OLD)/bin/python -m pytest -q -m "not slow" --ignore tests/blockcache/test_parity.py \
 		tests/engine tests/blockcache tests/hooks tests/config tests/released \
 		tests/adapters/test_private.py tests/adapters/test_offload.py tests/kernels/test_interface.py
+
+test-sglang: $(SGLANG)/.installed
+	OMP_NUM_THREADS=1 PYTHONPATH=tests/stacks/sglang/site $(SGLANG)/bin/python -m pytest -q -rP tests/stacks/sglang
 
 # Rewrites the docs' figures. `make bench PARTS=speedup` runs one part: see benchmarks/__main__.py.
 bench: $(VENV)/.installed-dev
@@ -51,4 +55,9 @@ $(OLD)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(OLD)
 	$(OLD)/bin/python -m pip install --quiet --no-compile --editable . $(FLOORS) "packaging<25" \
 		accelerate ftfy hypothesis pytest pytest-timeout
+	touch $@
+
+$(SGLANG)/.installed: pyproject.toml tests/stacks/sglang/requirements.txt
+	$(PYTHON) -m venv --clear $(SGLANG)
+	$(SGLANG)/bin/python -m pip install --quiet --no-deps --requirement tests/stacks/sglang/requirements.txt --editable .
 	touch $@

@@ -1,0 +1,92 @@
+"""An SGLang plugin for the tests. It feeds the trained models their prompts, and writes down what each request did."""
+
+import os
+from pathlib import Path
+
+import torch
+
+from dbcache.demo.vocabulary import TEXT_DIM, TEXT_LENGTH, word_ids
+
+RUNTIME = "sglang.multimodal_gen.runtime."
+STAGE = RUNTIME + "pipelines_core.stages.denoising.DenoisingStage."
+BLOCK_LISTS = ("blocks", "transformer_blocks", "single_transformer_blocks")
+
+blocks_run = torch.zeros((), dtype=torch.int64)  # a tensor, so that compiled code counts too
+watched = set()
+record = {}
+
+
+def register():
+    from sglang.multimodal_gen.runtime.platforms.plugins import HookRegistry, HookType
+
+    HookRegistry.register(STAGE + "_prepare_denoising_loop", begin, HookType.BEFORE)
+    HookRegistry.register(STAGE + "_run_denoising_step", count_step, HookType.AROUND)
+    HookRegistry.register(STAGE + "_finalize_denoising_loop", write, HookType.AFTER)
+    # The packed exchange is a Triton kernel. The plain one runs over gloo.
+    HookRegistry.register(RUNTIME + "layers.usp._can_use_packed_qkv_a2a_4d", lambda *_, **__: False, HookType.REPLACE)
+    # Dynamo traces as ever, which is what a cache can upset. Inductor would take many minutes on a CPU.
+    eager = lambda **_: {"backend": "eager"}  # noqa: E731
+    HookRegistry.register(RUNTIME + "utils.torch_compile.build_torch_compile_kwargs", eager, HookType.REPLACE)
+    HookRegistry.register(
+        RUNTIME + "server_args.server_args.ServerArgs._adjust_parallelism", keep_ranks, HookType.AROUND
+    )
+    HookRegistry.register(RUNTIME + "pipelines_core.stages.decoding.DecodingStage.forward", uncompiled, HookType.AROUND)
+
+
+def keep_ranks(adjust, server_args):
+    """On a CPU, SGLang leaves the guidance ranks out when it counts them all."""
+    ranks = server_args.num_gpus
+    adjust(server_args)
+    server_args.num_gpus = ranks
+
+
+def uncompiled(decode, *args):
+    with torch.compiler.set_stance("force_eager"):
+        return decode(*args)
+
+
+def embed(prompt, like):
+    """What the bundled models' own text encoder gives."""
+    words = torch.zeros(1, TEXT_LENGTH, TEXT_DIM)
+    for place, word in enumerate(word_ids(prompt)):
+        words[0, place, word] = 1
+    return words.to(like)
+
+
+def is_ours(batch):
+    return not (batch.is_warmup or batch.extra.get("server_internal_prewarm"))
+
+
+def begin(stage, batch, server_args):
+    prompt = batch.prompt if is_ours(batch) else ""
+    batch.prompt_embeds[-1] = embed(prompt, batch.prompt_embeds[-1])
+    if batch.do_classifier_free_guidance:
+        batch.negative_prompt_embeds[-1] = embed("", batch.prompt_embeds[-1])
+    if len(batch.prompt_embeds) == 2:  # FLUX
+        batch.pooled_embeds[0] = batch.prompt_embeds[-1].sum(1)
+        batch.prompt_seq_lens[-1] = [TEXT_LENGTH]
+    for model in {stage.transformer, stage.transformer_2} - {None} - watched:
+        watched.add(model)
+        for name in BLOCK_LISTS:
+            for block in getattr(model, name, ()):
+                block.register_forward_pre_hook(count_block)
+    record.update(noise=batch.latents.clone(), blocks=[])
+
+
+def count_block(block, args):
+    blocks_run.add_(1)
+
+
+def count_step(run_step, *args):
+    before = int(blocks_run)
+    run_step(*args)
+    record["blocks"].append(int(blocks_run) - before)
+
+
+def write(_, stage, ctx, batch, server_args):
+    if is_ours(batch):
+        record.update(
+            latents=batch.latents,
+            graphs=torch._dynamo.utils.counters["stats"]["unique_graphs"],
+        )
+        torch.save(record, Path(os.environ["WITNESS_FOLDER"]) / f"rank{torch.distributed.get_rank()}.pt")
