@@ -3,6 +3,8 @@ import os
 
 import pytest
 
+from dbcache.config.profile import Profile
+
 
 @pytest.fixture(autouse=True)
 def _no_settings_from_the_shell(monkeypatch):
@@ -15,3 +17,16 @@ def pytest_collection_finish():
     """Many tests collect garbage to count what is left. Leave out the millions of objects that imports made."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture
+def profile_path(tmp_path):
+    path = tmp_path / "Wan22.json"
+    experts = [("transformer", {"model_class": "WanTransformer3DModel", "blocks": 40})]
+    gram = [[1, 0, 0], [0, 1, 0], [0, 0, 1]]
+    Profile(experts=experts, scheduler="Euler", levels=[1, 0.5], switch=None, gram=gram).save(path)
+    return path
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or triton reports its objects as leaked

@@ -9,8 +9,7 @@ from diffusers.hooks import apply_group_offloading
 
 from dbcache import enable_cache
 from subjects.builders import generate
-from tests.engine.test_requests import RULES
-from tests.support import blocks_run
+from tests.support import RULES, blocks_run
 
 # Payback skips as the threshold rule does, so its copy of each test can wait for the long run.
 each_rule = pytest.mark.parametrize(

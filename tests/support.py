@@ -1,17 +1,33 @@
 """Watching a cache from outside, without trusting its stats."""
 
 import gc
+import logging
 from contextlib import contextmanager
 
+import diffusers
+import pytest
 import torch
 from torch import nn
 
-from dbcache import DBCacheConfig
+from dbcache import DBCacheConfig, enable_cache
 from dbcache.adapters.models import find_blocks, find_experts
 from subjects.weights import noise
 
 # Random weights change much from step to step, so mechanics are tested with a rule that always skips.
 ALWAYS = DBCacheConfig(threshold=1, warmup=2, max_consecutive=2)
+RULES = {"threshold": ALWAYS, "payback": ALWAYS.replace(payback=True), "speedup": DBCacheConfig(speedup=2)}
+each_rule = pytest.mark.parametrize("config", RULES.values(), ids=RULES)
+WAN_HIDDEN = (1, 8, 48)
+Euler = diffusers.FlowMatchEulerDiscreteScheduler
+
+
+def slow(*values, **options):
+    """A case of a test that only the long run takes."""
+    return pytest.param(*values, marks=pytest.mark.slow, **options)
+
+
+def warnings(caplog):
+    return [r.getMessage() for r in caplog.records if r.name == "dbcache" and r.levelno >= logging.WARNING]
 
 
 @contextmanager
@@ -74,3 +90,9 @@ def sample(model, scheduler, steps=12, x=None, begin=0):
     for t in scheduler.timesteps[begin:]:
         x = scheduler.step(model(x, t), t, x).prev_sample
     return x
+
+
+def cached(config=ALWAYS, model=None, scheduler=Euler, **options):
+    """A bare model with the cache on, its scheduler, and the cache."""
+    model, scheduler = model or Toy(), scheduler()
+    return model, scheduler, enable_cache(model, config, scheduler=scheduler, **options)

@@ -270,7 +270,9 @@ def test_an_nccl_group_of_one_rank(tmp_path, monkeypatch):
     disable_cache(pipe)
     reduced, all_reduce = [], dist.all_reduce
     monkeypatch.setattr(dist, "all_reduce", lambda x, **how: (reduced.append(x.device.type), all_reduce(x, **how))[1])
-    monkeypatch.setattr("dbcache.adapters.parallel._join", tuple)  # a lone rank would make no collective at all
+    monkeypatch.setattr(
+        "dbcache.adapters.parallel._join", lambda groups, _: tuple(groups)
+    )  # a lone rank would make no collective at all
     dist.init_process_group("nccl", init_method=(tmp_path / "store").as_uri(), rank=0, world_size=1)
     try:
         cache = enable_cache(pipe, SKIPPING, group=dist.group.WORLD)

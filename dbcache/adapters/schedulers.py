@@ -49,7 +49,14 @@ def read_schedule(scheduler: Any, begin: int | None, pipe: Any, boundary: float 
     ratio = getattr(getattr(pipe, "config", None), "boundary_ratio", None)
     if ratio is not None and trained:
         boundary = ratio * trained
-    return Schedule(len(timesteps) - begin, scheduler, begin, boundary)
+    return Schedule(len(timesteps) - _lists_its_end(scheduler) - begin, scheduler, begin, boundary)
+
+
+def _lists_its_end(scheduler: Any) -> bool:
+    """Whether the last timestep is where the loop arrives, as in SCM. PNDM lists one more too, but as a repeat."""
+    timesteps, asked = scheduler.timesteps, getattr(scheduler, "num_inference_steps", None)
+    one_more = asked == len(timesteps) - 1 and getattr(scheduler, "order", 1) == 1
+    return one_more and len(set(map(float, timesteps))) == len(timesteps)
 
 
 def timestep_of(inputs: Mapping[str, Tensor]) -> Tensor | None:

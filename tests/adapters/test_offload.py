@@ -14,7 +14,7 @@ from subjects import cases
 from subjects.builders import flux, wan_t2v
 from subjects.weights import noise
 from tests.runs import cached_run, each_rule, offload_groups, run
-from tests.support import ALWAYS, Toy, timeline
+from tests.support import ALWAYS, Toy, slow, timeline
 
 
 def group_offload(pipe, folder, **grouping):
@@ -63,7 +63,7 @@ def on_device(monkeypatch):
 
 
 @each_rule
-@pytest.mark.parametrize("first", ["cache", "offload"])
+@pytest.mark.parametrize("first", ["cache", slow("offload")])
 @pytest.mark.parametrize("offload", OFFLOADS.values(), ids=OFFLOADS)
 def test_offloading_before_after_or_again_changes_nothing(offload, first, config, tmp_path, on_device):
     expected, plain = cached_run(flux, config), run(*flux())

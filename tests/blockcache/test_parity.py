@@ -10,7 +10,7 @@ import torch
 from dbcache import DBCacheConfig, disable_cache, enable_cache
 from dbcache.masks import fit_mask
 from subjects.builders import flux, generate, wan_t2v
-from tests.support import blocks_run
+from tests.support import blocks_run, slow
 
 STEPS = 28
 SETTINGS = [
@@ -78,7 +78,7 @@ def compare(build, config, **peer):
 
 @pytest.mark.parametrize("forecast", FORECASTS, ids=str)
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
-@pytest.mark.parametrize("build", [wan_t2v, flux])
+@pytest.mark.parametrize("build", [slow(wan_t2v), flux])
 def test_same_blocks_run_and_same_output(build, settings, forecast):
     threshold = telling_threshold(build, settings.get("fn", 1))
     compare(build, DBCacheConfig(threshold=threshold, **settings, **forecast))

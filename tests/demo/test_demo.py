@@ -18,6 +18,7 @@ from dbcache.demo.parts import load_transformer
 from dbcache.demo.pipeline import WEIGHTS
 from dbcache.demo.vocabulary import VOCABULARY
 from subjects import flux_model
+from tests.support import slow
 from training import scenes, train
 from training.differences import first_block_differences
 
@@ -55,7 +56,7 @@ def read_picture(frame):
     return colour, np.argwhere(painted[colour]).mean(0), backdrop
 
 
-@pytest.mark.parametrize("prompt", demo.PROMPTS[:6])
+@pytest.mark.parametrize("prompt", [*demo.PROMPTS[:2], *map(slow, demo.PROMPTS[2:6])])
 def test_a_clip_shows_the_prompts_colour_motion_and_backdrop(wan, prompt):
     _, colour, _, _, motion, _, backdrop = prompt.split()
     clip = wan(prompt, num_inference_steps=12, generator=seeded()).frames[0]

@@ -14,18 +14,23 @@ from torch.overrides import TorchFunctionMode
 
 from dbcache import DBCacheConfig, disable_cache, enable_cache
 from subjects.weights import noise
-from tests.engine.test_requests import each_rule, warnings
-from tests.support import ALWAYS, Block, Toy, blocks_run, live_tensors, sample, timeline
+from tests.support import (
+    ALWAYS,
+    Block,
+    Euler,
+    Toy,
+    blocks_run,
+    cached,
+    each_rule,
+    live_tensors,
+    sample,
+    timeline,
+    warnings,
+)
 
-Euler = diffusers.FlowMatchEulerDiscreteScheduler
 MASK = "110100100101"
 STATIC = DBCacheConfig(mask=MASK, mask_policy="static")
 PROBED = DBCacheConfig(threshold=0.3, warmup=1, max_consecutive=None)
-
-
-def cached(config=ALWAYS, model=None, scheduler=Euler):
-    model, scheduler = model or Toy(), scheduler()
-    return model, scheduler, enable_cache(model, config, scheduler=scheduler)
 
 
 @pytest.mark.parametrize("scheduler", [Euler, diffusers.DDIMScheduler, diffusers.DPMSolverMultistepScheduler])
@@ -43,6 +48,25 @@ def test_a_loop_that_starts_midway_is_masked_over_the_steps_that_run(scheduler):
     model, scheduler, cache = cached(STATIC, scheduler=scheduler)
     sample(model, scheduler, steps=20, begin=8)
     assert timeline(cache.stats) == MASK
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "unused"),
+    [
+        (diffusers.SCMScheduler, {"intermediate_timesteps": None}, 1),
+        (lambda: diffusers.PNDMScheduler(skip_prk_steps=True), {}, 0),
+    ],
+    ids=["where the loop arrives", "a repeat"],
+)
+@torch.no_grad()
+def test_a_scheduler_that_lists_one_more_timestep_than_was_asked_for(make, options, unused):
+    model, scheduler, cache = cached(scheduler=make)
+    scheduler.set_timesteps(12, **options)
+    x = noise(1, 5, 8)
+    for t in scheduler.timesteps[: 13 - unused]:
+        x = scheduler.step(model(x, t), t, x).prev_sample
+    assert cache.stats.steps == len(cache.stats.decisions) == 13 - unused
+    assert cache.stats.completed
 
 
 @torch.no_grad()

@@ -4,7 +4,6 @@ import contextlib
 import gc
 import inspect
 import json
-import logging
 import threading
 import weakref
 
@@ -14,16 +13,9 @@ import torch
 from dbcache import DBCacheConfig, disable_cache, enable_cache
 from subjects.builders import flux, generate, wan_i2v, wan_t2v, wan_ti2v
 from subjects.weights import noise
-from tests.support import ALWAYS, blocks_run, live_tensors, timeline
+from tests.support import ALWAYS, RULES, WAN_HIDDEN, blocks_run, each_rule, live_tensors, slow, timeline, warnings
 
-RULES = {"threshold": ALWAYS, "payback": ALWAYS.replace(payback=True), "speedup": DBCacheConfig(speedup=2)}
-each_rule = pytest.mark.parametrize("config", RULES.values(), ids=RULES)
-each_pipeline = pytest.mark.parametrize("build", [wan_t2v, wan_i2v, wan_ti2v, flux])
-WAN_HIDDEN = (1, 8, 48)
-
-
-def warnings(caplog):
-    return [r.getMessage() for r in caplog.records if r.name == "dbcache" and r.levelno >= logging.WARNING]
+each_pipeline = pytest.mark.parametrize("build", [wan_t2v, slow(wan_i2v), slow(wan_ti2v), flux])
 
 
 @each_pipeline
@@ -65,7 +57,7 @@ def test_a_request_of_another_kind_leaves_nothing_behind(config):
 
 
 @each_rule
-@pytest.mark.parametrize("death", [RuntimeError, KeyboardInterrupt, "interrupt", "in a block"])
+@pytest.mark.parametrize("death", [slow(RuntimeError), KeyboardInterrupt, "interrupt", "in a block"])
 def test_the_request_after_one_that_died_equals_a_fresh_one(config, death):
     pipe, call = wan_t2v()
     enable_cache(pipe, config)

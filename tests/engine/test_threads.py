@@ -15,9 +15,8 @@ import torch
 from dbcache import DBCacheConfig, enable_cache
 from subjects.builders import generate, wan_t2v
 from subjects.weights import noise
-from tests.engine.test_requests import RULES
 from tests.runs import cached_run, each_rule, run
-from tests.support import Toy, blocks_run, sample
+from tests.support import RULES, Toy, blocks_run, sample
 
 Euler = diffusers.FlowMatchEulerDiscreteScheduler
 

@@ -8,9 +8,8 @@ import torch
 
 from dbcache import disable_cache, enable_cache
 from subjects.builders import flux, generate, wan_t2v
-from tests.engine.test_requests import RULES, warnings
 from tests.runs import cached_run, each_rule
-from tests.support import ALWAYS, Toy, sample, timeline
+from tests.support import ALWAYS, RULES, Toy, sample, slow, timeline, warnings
 
 
 class Backend:
@@ -69,11 +68,11 @@ def compiles_once(pipe, call, cache, backend, expected):
     ("compile_", "first"),
     [
         (regions, "cache"),
+        slow(regions, "compile"),
+        slow(wrapped, "cache"),
         (wrapped, "compile"),
-        *(
-            pytest.param(*case, marks=pytest.mark.slow)
-            for case in [(regions, "compile"), (wrapped, "cache"), (in_place, "cache"), (in_place, "compile")]
-        ),
+        slow(in_place, "cache"),
+        slow(in_place, "compile"),
     ],
 )
 def test_attention_runs_compiled_and_nothing_is_recompiled(compile_, first, config):
@@ -100,7 +99,7 @@ def test_a_model_that_already_ran_compiled_is_cached_and_then_uncached_again(com
     assert backend.attentions == 12 * 4
 
 
-@pytest.mark.parametrize("compile_", [regions, pytest.param(wrapped, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("compile_", [regions, slow(wrapped)])
 def test_blocks_after_a_forecast_and_other_settings_need_no_new_graph(compile_):
     (pipe, call), backend = flux(), Backend()
     config = ALWAYS.replace(bn=1, forecast="taylor")
@@ -114,6 +113,7 @@ def test_blocks_after_a_forecast_and_other_settings_need_no_new_graph(compile_):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 compiles each Wan block anew, without a cache too")
+@pytest.mark.slow
 @each_rule
 def test_two_experts_with_more_blocks_than_the_recompile_limit(config):
     def build():
@@ -128,7 +128,7 @@ def test_two_experts_with_more_blocks_than_the_recompile_limit(config):
     assert backend.graphs <= 2
 
 
-@pytest.mark.parametrize("compile_", [wrapped, pytest.param(in_place, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("compile_", [wrapped, slow(in_place)])
 def test_with_speedup_the_whole_model_may_be_one_graph(compile_):
     (pipe, call), backend = flux(), Backend()
     cache = enable_cache(pipe, RULES["speedup"])
@@ -140,7 +140,7 @@ def test_with_speedup_the_whole_model_may_be_one_graph(compile_):
 @pytest.mark.skipif(
     "reason" not in inspect.signature(torch.compiler.disable).parameters, reason="this torch words the error itself"
 )
-@pytest.mark.parametrize("compile_", [wrapped, in_place])
+@pytest.mark.parametrize("compile_", [wrapped, slow(in_place)])
 def test_one_graph_under_the_threshold_rule_is_an_error_that_names_the_mend(compile_):
     pipe, call = flux()
     enable_cache(pipe, ALWAYS)

@@ -29,6 +29,7 @@ def test_the_kernels_pass_every_check_in_the_interpreter():
     assert len(re.findall(r"\[interpreter.* PASSED", output)) > 60
 
 
+@pytest.mark.slow
 def test_the_kernels_compile_for_sm_80_sm_90_and_gfx942(tmp_path):
     output = run_module("tests.kernels.compile_ahead", TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
     compiled = set(re.findall(r"compiled _(\w+)_kernel for (\w+)", output))

@@ -3,7 +3,7 @@
 import functools
 import statistics
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from unittest import mock
 
 import pytest
@@ -54,6 +54,13 @@ def run(build, config, split=None):
     return observe(pipe, call, cache)
 
 
+def refusal(action):
+    """The type and the words of the error that `action()` raises."""
+    with pytest.raises((ValueError, RuntimeError)) as error:
+        action()
+    return error.type, str(error.value)
+
+
 def assert_as_alone(runs, alone, *, probed=True):
     """The promise. With `probed`, the threshold must have decided both ways, or a wrong sum might not show."""
     assert alone.blocks < alone.stats.blocks_total, alone.stats
@@ -68,9 +75,9 @@ def assert_as_alone(runs, alone, *, probed=True):
 
 
 def assert_alike(runs):
-    """All ranks have the very same stats, but for the bytes that each holds, and the stats are true."""
+    """All ranks have the very same stats, but for the time and the bytes held, and the stats are true."""
     for each in runs:
-        assert each.stats.to_dict() | {"bytes_held": 0} == runs[0].stats.to_dict() | {"bytes_held": 0}
+        assert replace(each.stats, bytes_held=0) == replace(runs[0].stats, bytes_held=0)
         assert each.blocks == each.stats.blocks_run
 
 

@@ -21,7 +21,8 @@ from tests.support import ALWAYS
 SCRIPT = str(Path(__file__).parents[3] / "examples" / "wan22_ulysses.py")
 
 
-@pytest.mark.parametrize(("size", "name"), [(2, "clip.mp4"), pytest.param(4, "clip.gif", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("size", "name"), [(2, "clip.mp4"), (4, "clip.gif")])
 def test_torchrun_gives_the_clip_of_one_process(tmp_path, size, name):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     example = [SCRIPT, "--bundled", "--steps=12", f"--out={tmp_path / name}"]

@@ -13,7 +13,7 @@ from subjects.weights import noise
 from tests.adapters.ranks.own_model import STEPS, WIDTH, Layout, Model, assembled, drift, serve
 from tests.adapters.ranks.runs import assert_alike, assert_as_alone, choices, collectives, differences, mesh
 from tests.adapters.ranks.world import on_ranks
-from tests.support import timeline
+from tests.support import slow, timeline
 
 CONFIG = DBCacheConfig(threshold=0.1, warmup=2, max_consecutive=None)
 STATIC = DBCacheConfig(mask="110100100101", mask_policy="static")
@@ -28,7 +28,7 @@ def _every_layout(config, whole):
 
 @pytest.mark.parametrize(
     ("config", "whole"),
-    [(CONFIG, False), (CONFIG, True), (STATIC.replace(fn=0), True)],
+    [slow(CONFIG, False), (CONFIG, True), slow(STATIC.replace(fn=0), True)],
     ids=["takes a shard", "first block cuts", "a skipped block cuts"],
 )
 def test_even_uneven_and_padded_shards(config, whole):

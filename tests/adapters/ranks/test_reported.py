@@ -10,7 +10,7 @@ from subjects import builders
 from subjects.weights import build
 from tests.adapters.ranks.runs import assert_as_alone, check, even, fsdp, mesh, run
 from tests.adapters.ranks.world import on_ranks
-from tests.support import timeline
+from tests.support import slow, timeline
 
 DEPLOYMENT = (
     "ENABLED=true WARMUP=4 MC=8 RDT=0.24 FN=1 BN=0 SECONDARY_WARMUP=2 SECONDARY_MC=20 SECONDARY_RDT=0.24 "
@@ -34,6 +34,7 @@ def ti2v_5b():
     return pipe, call | clip | {"num_inference_steps": 40, "guidance_scale": 1.0}
 
 
+@pytest.mark.slow
 def test_ti2v_5b_with_5070_tokens_on_ulysses_2():
     config = DBCacheConfig(threshold=0.01, max_consecutive=None)
     runs, alone = on_ranks(2, run, ti2v_5b, config, even, timeout=400), run(ti2v_5b, config)
@@ -50,6 +51,7 @@ def t2v_a14b():
     return pipe, call | {"num_inference_steps": 40, "guidance_scale": 4.0, "guidance_scale_2": 3.0}
 
 
+@pytest.mark.slow
 def test_t2v_a14b_with_the_deployments_variables_on_ulysses_4():
     config = deployment()
     runs = on_ranks(4, run, t2v_a14b, config, even)
@@ -73,7 +75,7 @@ def _ulysses_2_with_weights_over_2(pipe):
     fsdp(pipe, grid["shard"])
 
 
-@pytest.mark.parametrize("split", [even, _ulysses_2_with_weights_over_2])
+@pytest.mark.parametrize("split", [slow(even), _ulysses_2_with_weights_over_2])
 def test_i2v_a14b_in_four_steps_on_4_ranks(split):
     config = DBCacheConfig(threshold=0.24, warmup=1)
     runs = on_ranks(4, run, i2v_a14b, config, split)
@@ -81,5 +83,6 @@ def test_i2v_a14b_in_four_steps_on_4_ranks(split):
     assert timeline(runs[0].stats) == "1010"  # each expert has two steps
 
 
+@pytest.mark.slow
 def test_i2v_a14b_in_more_steps():
     check(2, builders.wan_i2v, even)

@@ -11,8 +11,7 @@ from dbcache import DBCacheConfig
 from subjects import builders
 from tests.adapters.ranks.runs import assert_as_alone, check, collectives, even, fsdp, run, uneven, wan
 from tests.adapters.ranks.world import on_ranks
-from tests.engine.test_loops import Euler
-from tests.support import Toy, timeline
+from tests.support import Euler, Toy, slow, timeline
 
 SPEEDUP = DBCacheConfig(speedup=2)
 
@@ -22,7 +21,7 @@ def _three_heads():
 
 
 @pytest.mark.parametrize(
-    ("size", "build", "split"), [(4, wan, even), (3, _three_heads, uneven), (2, builders.flux, fsdp)]
+    ("size", "build", "split"), [slow(4, wan, even), slow(3, _three_heads, uneven), (2, builders.flux, fsdp)]
 )
 def test_speedup_gives_the_result_of_one_process(size, build, split):
     runs = on_ranks(size, run, build, SPEEDUP, split)
@@ -92,7 +91,7 @@ def test_a_speedup_on_one_rank_is_an_error_on_all():
     on_ranks(2, _other_speedups)
 
 
-@pytest.mark.parametrize("build", [wan, builders.flux])
+@pytest.mark.parametrize("build", [slow(wan), builders.flux])
 def test_payback_gives_the_result_of_one_process(build):
     check(2, build, even, payback=True)
 
@@ -116,6 +115,7 @@ def test_calibration_gives_every_rank_the_profile_of_one_process():
     assert_as_alone(on_ranks(2, run, _two_layers, sharded, even), run(_two_layers, alone), probed=False)
 
 
+@pytest.mark.slow
 def test_calibration_with_no_seed_gives_every_rank_one_profile():
     first, second = on_ranks(2, _calibrated, False)
     assert first == second

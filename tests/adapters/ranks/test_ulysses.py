@@ -18,6 +18,7 @@ from tests.adapters.ranks.runs import (
     even,
     mesh,
     observe,
+    refusal,
     ring,
     run,
     telling_config,
@@ -25,17 +26,17 @@ from tests.adapters.ranks.runs import (
     wan,
 )
 from tests.adapters.ranks.world import on_ranks
-from tests.support import ALWAYS, live_tensors
+from tests.support import ALWAYS, live_tensors, slow
 
 
-@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("size", [2, slow(4)])
 @pytest.mark.parametrize("build", [wan, builders.flux])
 def test_even_shards_give_the_result_of_one_process_and_hold_their_share(build, size):
     runs, alone = check(size, build, even)
     assert [each.stats.bytes_held * size for each in runs] == [alone.stats.bytes_held] * size
 
 
-@pytest.mark.parametrize("build", [builders.wan_t2v, builders.wan_ti2v, builders.flux])
+@pytest.mark.parametrize("build", [slow(builders.wan_t2v), builders.wan_ti2v, slow(builders.flux)])
 def test_uneven_shards(build):
     runs, alone = check(3, partial(build, layers=3, heads=3), uneven)
     held = [each.stats.bytes_held for each in runs]
@@ -43,6 +44,7 @@ def test_uneven_shards(build):
     assert held[0] > held[2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "changes"),
     [
@@ -55,6 +57,7 @@ def test_other_settings(build, changes):
     check(2, build, even, **changes)
 
 
+@pytest.mark.slow
 def test_the_block_that_cuts_the_sequence_can_be_skipped_too():
     config = DBCacheConfig(fn=0, mask="110101101001", mask_policy="static")
     assert_as_alone(on_ranks(2, run, wan, config, even), run(wan, config), probed=False)
@@ -69,11 +72,12 @@ def _text_as_long_as_a_shard():
     return pipe, call
 
 
+@pytest.mark.slow
 def test_the_text_is_not_taken_for_the_stream():
     check(2, _text_as_long_as_a_shard, even)
 
 
-@pytest.mark.parametrize(("size", "build", "ulysses_degree"), [(2, wan, 1), (4, builders.flux, 2)])
+@pytest.mark.parametrize(("size", "build", "ulysses_degree"), [(2, wan, 1), slow(4, builders.flux, 2)])
 def test_ring_alone_and_with_ulysses(size, build, ulysses_degree):
     runs, alone = check(size, build, partial(ring, ulysses_degree=ulysses_degree))
     assert runs[0].stats.bytes_held * size == alone.stats.bytes_held
@@ -90,6 +94,7 @@ def _life(config):
     return first, second, observe(pipe, call, cache)
 
 
+@pytest.mark.slow
 def test_parallelism_first_then_the_cache_then_disabling():
     config = telling_config(wan)
     first, second, disabled = zip(*on_ranks(2, _life, config), strict=True)
@@ -117,6 +122,7 @@ def _tensors_between_steps():
     return counts
 
 
+@pytest.mark.slow
 def test_a_rank_keeps_its_shards_and_no_whole_sequence():
     assert on_ranks(4, _tensors_between_steps) == [[0, 4]] * 4  # two for each branch
 
@@ -194,3 +200,26 @@ def _compiled(pipe):
 @pytest.mark.slow
 def test_compiled_blocks():
     check(2, builders.flux, _compiled)
+
+
+def _thirty_heads():
+    return builders.wan_t2v(layers=2, heads=30)
+
+
+@pytest.mark.slow
+def test_30_heads_on_4_ranks_that_take_uneven_shares():
+    check(4, _thirty_heads, uneven)
+
+
+def _refused_with_and_without_the_cache():
+    pipe, call = _thirty_heads()
+    even(pipe)
+    plain = refusal(lambda: pipe(**call))
+    cache = enable_cache(pipe, ALWAYS)
+    return plain, refusal(lambda: pipe(**call)), cache.stats.completed
+
+
+def test_30_heads_on_4_ranks_that_take_even_shares_get_diffusers_own_error_on_every_rank():
+    for plain, cached, completed in on_ranks(4, _refused_with_and_without_the_cache):
+        assert cached == plain
+        assert not completed

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from diffusers import FlowMatchEulerDiscreteScheduler, TensorParallelConfig
+from diffusers import ContextParallelConfig, FlowMatchEulerDiscreteScheduler, ParallelConfig, TensorParallelConfig
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
@@ -31,12 +31,14 @@ from tests.adapters.ranks.runs import (
     mesh,
     observe,
     parallelize,
+    refusal,
     run,
     telling_config,
     wan,
 )
 from tests.adapters.ranks.world import on_ranks
-from tests.support import Toy, blocks_run, sample
+from tests.runs import offload_groups
+from tests.support import ALWAYS, Toy, blocks_run, sample, slow
 
 
 def _diffusers_tensor_parallel(pipe):
@@ -67,9 +69,9 @@ def _ulysses_and_fsdp_on_the_same_ranks(pipe):
     ("build", "split"),
     [
         (builders.flux, _diffusers_tensor_parallel),
-        (wan, _dtensor_parallel),
+        slow(wan, _dtensor_parallel),
         (builders.flux, _fsdp_that_prefetches),
-        (builders.flux, _ulysses_and_fsdp_on_the_same_ranks),
+        slow(builders.flux, _ulysses_and_fsdp_on_the_same_ranks),
     ],
 )
 def test_one_sample_gives_the_result_of_one_process(build, split):
@@ -85,6 +87,46 @@ def _refusal(build, split):
 def test_the_tensor_parallel_group_is_found(build, split):
     """Its ranks hold the same activations, so equal results alone would not show that."""
     on_ranks(2, _refusal, build, split)
+
+
+def _diffusers_refusals():
+    pipe, call = builders.flux()
+    _diffusers_tensor_parallel(pipe)
+    both = {"context_parallel_config": ContextParallelConfig(ulysses_degree=2)}
+    attempts = [
+        lambda: ParallelConfig(**both, tensor_parallel_config=TensorParallelConfig(tp_degree=2)),
+        lambda: even(pipe),
+        lambda: pipe.enable_model_cpu_offload(device="cpu"),
+        lambda: pipe.enable_sequential_cpu_offload(device="cpu"),
+    ]
+    plain = [refusal(attempt) for attempt in attempts]
+    cache = enable_cache(pipe, ALWAYS)
+    return plain, [refusal(attempt) for attempt in attempts], observe(pipe, call, cache)
+
+
+def test_diffusers_refuses_ulysses_and_offloading_beside_its_tensor_parallelism_with_the_cache_as_without():
+    plain, cached, runs = zip(*on_ranks(2, _diffusers_refusals), strict=True)
+    assert cached == plain
+    assert all("parallel" in words.lower() for _, words in cached[0])
+    assert_as_alone(runs, run(builders.flux, ALWAYS), probed=False)
+
+
+def _tensor_by_ulysses(offload, pipe):
+    """torch's own tensor parallelism, which diffusers does not refuse."""
+    grid = mesh(tensor=2, ring=1, ulysses=2)
+    ulysses.shard(pipe, 2, mesh=grid, uneven=False)
+    for model in (pipe.transformer, pipe.transformer_2):
+        for block in model.blocks:
+            parallelize_module(block.ffn, grid["tensor"], {"net.0.proj": ColwiseParallel(), "net.2": RowwiseParallel()})
+        if offload == "groups":
+            offload_groups(model, num_blocks_per_group=1)
+    if offload == "model":
+        pipe.enable_model_cpu_offload(device="cpu")
+
+
+@pytest.mark.parametrize("offload", ["groups", slow("model")])
+def test_tensor_parallelism_with_ulysses_and_offloading_gives_the_result_of_one_process(offload):
+    check(4, wan, partial(_tensor_by_ulysses, offload))
 
 
 def flux_samples(*seeds):
@@ -124,10 +166,10 @@ def _own_sample(config, cache_first, bare, options):
 @pytest.mark.parametrize(
     ("cache_first", "bare", "options"),
     [
-        (True, False, {}),
+        slow(True, False, {}),
         (True, True, {}),
-        (False, True, {}),
-        (False, False, {"reshard_after_forward": False}),
+        slow(False, True, {}),
+        slow(False, False, {"reshard_after_forward": False}),
     ],
 )
 def test_fsdp_ranks_with_their_own_samples_skip_as_one_batch(cache_first, bare, options):
@@ -168,6 +210,7 @@ def _hsdp(config):
     return observe(pipe, call, cache)
 
 
+@pytest.mark.slow
 def test_hsdp_replicas_are_left_alone():
     config = telling_config(BOTH)
     runs = on_ranks(4, _hsdp, config)
@@ -192,6 +235,7 @@ def _mesh_of_2_by_2(config, extra_group):
     return result, [each.ranks for each in seen if each.name == "allreduce"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("extra_group", "sums"), [(False, [4]), (True, [2, 2])])
 def test_two_axes_within_a_larger_world_need_no_other_rank(extra_group, sums):
     """Ranks that belong to unequal numbers of groups cannot make another, so they sum over each axis in turn."""
@@ -212,6 +256,7 @@ def _ulysses_by_fsdp(config):
     return result, [each.ranks for each in seen if each.name == "allreduce"]
 
 
+@pytest.mark.slow
 def test_ulysses_by_fsdp_makes_one_sum_over_all_four_ranks():
     config = telling_config(BOTH)
     runs, sums = zip(*on_ranks(4, _ulysses_by_fsdp, config), strict=True)
