@@ -15,6 +15,7 @@ STORED = DBCacheConfig(
     forecast="taylor",
     secondary={"warmup": 2, "max_consecutive": 20},
 )
+LONG_ALIASES = f"a: &a {'x' * 19_000}\n? [{'*a, ' * 11_000}]\n: 1"
 ALIAS_BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
 
 
@@ -99,6 +100,7 @@ def test_a_profile_is_found_beside_the_file(name, text, load, profile_path):
         ("a.yaml", "a: &a [*a]", "nested too deeply"),
         ("a.yaml", "cache_config:\n  fn: 1\nparallelism_config:\n  ulysses_size: 4", "parallelism_config"),
         pytest.param("a.yaml", ALIAS_BOMB, "aliases expand", id="aliases"),
+        pytest.param("a.yaml", LONG_ALIASES, "aliases expand", id="aliases of a long scalar"),
         pytest.param("a.json", "[" * 60_000, "nested too deeply", id="deep"),
         pytest.param("a.toml", "#" * 65_537, "limit of 65,536 bytes", id="large"),
         ("a.env", "PORT=80", "holds no settings"),
@@ -118,3 +120,24 @@ def test_errors_name_the_file(name, content, message, load):
 def test_text_keeps_its_characters(encoding, tmp_path):
     (tmp_path / "prompts.txt").write_bytes("一只猫\r\ncafé\rend\n".encode(encoding))
     assert read_text(tmp_path / "prompts.txt", 100) == "一只猫\ncafé\nend\n"
+
+
+@pytest.mark.parametrize("text", ["a red fox\nan owl\n", "a red fox\nan owl!\n", "一只猫\ncafé\n"])
+def test_a_stray_nul_is_refused_wherever_it_lies(text, tmp_path):
+    for position in range(len(text) + 1):
+        (tmp_path / "prompts.txt").write_bytes(f"{text[:position]}\0{text[position:]}".encode())
+        with pytest.raises(ValueError, match=r"prompts\.txt.*save it as UTF-8"):
+            read_text(tmp_path / "prompts.txt", 100)
+
+
+@pytest.mark.parametrize("line", ["an owl\r\n", "an owl!\r\n", "a hen\n", "一只猫\r\n"])
+@pytest.mark.parametrize("first", ["a fox\n", "a fox!\n"])
+@pytest.mark.parametrize(
+    ("saved", "appended"),
+    [("utf-8", "utf-16-le"), ("utf-8", "utf-16"), ("utf-8-sig", "utf-16-le"), ("utf-16", "utf-8")],
+)
+def test_a_line_appended_in_another_encoding_is_refused(saved, appended, first, line, tmp_path):
+    """Windows PowerShell's >> appends UTF-16, and every other shell's UTF-8."""
+    (tmp_path / "prompts.txt").write_bytes(first.encode(saved) + line.encode(appended))
+    with pytest.raises(ValueError, match=r"prompts\.txt.*save it as UTF-8"):
+        read_text(tmp_path / "prompts.txt", 100)
