@@ -1,6 +1,7 @@
 """`enable_cache`, `disable_cache`, and the handle through which users steer and read the cache."""
 
 import functools
+import inspect
 import logging
 import operator
 import weakref
@@ -54,8 +55,8 @@ def enable_cache(
     config = DBCacheConfig.from_env() if config is None else DBCacheConfig.model_validate(config)
     found = Target(target, blocks, each_list, group, valid_tokens)
     source = _standing_source(found.pipe, scheduler, steps, calls_per_step)
-    if not (on_request is None or callable(on_request)):
-        raise TypeError(f"on_request is {on_request!r}, but must be a function that takes a request's stats")
+    if not (on_request is None or callable(on_request)) or inspect.iscoroutinefunction(on_request):
+        raise TypeError(f"on_request is {on_request!r}, but must be a plain function that takes a request's stats")
     found.describe(unless_switched_off(config))
     if config.enabled and switched_off():
         logger.warning("the cache is off, because DBCACHE_ENABLED is false")
@@ -66,8 +67,9 @@ def enable_cache(
         if installation is None or installation.target.keys != found.keys:
             disable_cache(target)
             installation = Installation(config, found)
-        installation.config, installation.target, installation.on_request = config, found, on_request
+        installation.config, installation.target = config, found
         routing.install(installation, source)
+        installation.on_request = on_request  # only now, so that a loop that this call ends is reported to the old one
         handle: Cache = installation.handle or Cache(installation)
         installation.handle = handle
     return handle

@@ -120,8 +120,9 @@ class DBCacheConfig(Fields):
 
 def overridden(config: DBCacheConfig, changes: Mapping[str, Any]) -> DBCacheConfig:
     """As `replace`, but within `secondary` too only what is named changes."""
-    if config.secondary and changes.get("secondary"):
-        named = DBCacheConfig(secondary=changes["secondary"]).secondary or {}
+    if config.secondary and changes.get("secondary") is not None:
+        settings = read_keys({"secondary": changes["secondary"]})
+        named = {name.removeprefix(SECONDARY): setting.value for name, setting in settings.items()}
         changes = {**changes, "secondary": {**config.secondary, **named}}
     return config.replace(**changes)
 
