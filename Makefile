@@ -61,3 +61,17 @@ $(SGLANG)/.installed: pyproject.toml tests/stacks/sglang/requirements.txt
 	$(PYTHON) -m venv --clear $(SGLANG)
 	$(SGLANG)/bin/python -m pip install --quiet --no-deps --requirement tests/stacks/sglang/requirements.txt --editable .
 	touch $@
+
+# vLLM and vLLM-Omni as released, on the CPU.
+OMNI := $(VENV)-vllm-omni
+OMNI_TESTS := tests/stacks/vllm_omni
+
+.PHONY: test-vllm-omni
+test-vllm-omni: $(OMNI)/.installed
+	OMP_NUM_THREADS=1 $(OMNI)/bin/python -m pytest -q -rP --show-capture=stdout $(OMNI_TESTS)
+
+$(OMNI)/.installed: pyproject.toml constraints.txt $(OMNI_TESTS)/*.txt $(OMNI_TESTS)/cpu_platform/pyproject.toml
+	$(PYTHON) -m venv $(OMNI)
+	$(OMNI)/bin/python $(INSTALL) --editable . --requirement $(OMNI_TESTS)/requirements.txt
+	$(OMNI)/bin/python $(INSTALL) --no-deps --requirement $(OMNI_TESTS)/no-deps.txt --editable $(OMNI_TESTS)/cpu_platform
+	touch $@
