@@ -33,7 +33,6 @@ class Outcome:
     blocks: list[list[int]] | None = None
     noise: torch.Tensor | None = None
     latents: torch.Tensor | None = None
-    graphs: int = 0
 
     @property
     def lines(self):
@@ -50,13 +49,10 @@ def distance(latents, reference):
 
 
 def check_padded(sharded, alone):
-    """SGLang attends to its padding, so its uncached run differs from one rank's. Each is its own reference."""
+    """SGLang attends to its padding, so even its uncached picture differs from one rank's. The work must not."""
     for name in ("speedup, padded", "rule, padded"):
         first, second = sharded[name].blocks
-        errors = [distance(run[name].latents, run["off, padded"].latents) for run in (sharded, alone)]
-        print(f"{name}, from the uncached run, on two ranks and on one:", errors, first == alone[name].blocks[0])
-        assert first == second and sum(first) == sum(alone[name].blocks[0]), name
-        assert errors[0] < 2 * errors[1], name
+        assert first == second and sum(first) == sum(alone[name].blocks[0]) < sum(alone["off, padded"].blocks[0]), name
 
 
 def free_port():

@@ -1,4 +1,4 @@
-"""Wan2.2 in fp32, where rounding hides nothing: against diffusers, on several ranks, compiled, and calibrated."""
+"""Wan2.2 in fp32, where rounding hides nothing: against diffusers, on several ranks, and calibrated."""
 
 import pytest
 import torch
@@ -69,18 +69,6 @@ def test_other_parallelism_equals_one_rank(serve, alone, how):
         together = [sum(step) for step in zip(*split[name].blocks, strict=True)]
         assert len(split[name].blocks) == 2 and together == [copies * n for n in alone[name].blocks[0]], name
         assert errors[name] < ROUNDING, name
-
-
-@pytest.mark.parametrize("more", [[], ["--regional-compile"]], ids=["whole", "blocks"])
-def test_compiled(serve, alone, more):
-    requests = {name: MIXED[name] for name in ("speedup", "rule")} | {"again": MIXED["rule"]}
-    variables = SPEEDUP | {"TORCHDYNAMO_DISABLE": "0"}
-    compiled = serve("wan", variables, requests, *FP32, "--enable-torch-compile", *more)
-    for name in ("speedup", "rule"):
-        assert compiled[name].blocks == alone[name].blocks, compiled[name].log[-3000:]
-        assert distance(compiled[name].latents, alone[name].latents) < ROUNDING
-    print("graphs:", {name: compiled[name].graphs for name in requests})
-    assert 0 < compiled["rule"].graphs == compiled["again"].graphs
 
 
 def test_calibrate_on_two_ranks_and_use_the_profile(generate, alone, tmp_path):

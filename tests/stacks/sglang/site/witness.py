@@ -11,7 +11,7 @@ RUNTIME = "sglang.multimodal_gen.runtime."
 STAGE = RUNTIME + "pipelines_core.stages.denoising.DenoisingStage."
 BLOCK_LISTS = ("blocks", "transformer_blocks", "single_transformer_blocks")
 
-blocks_run = torch.zeros((), dtype=torch.int64)  # a tensor, so that compiled code counts too
+blocks_run = torch.zeros((), dtype=torch.int64)
 watched = set()
 record = {}
 
@@ -24,13 +24,9 @@ def register():
     HookRegistry.register(STAGE + "_finalize_denoising_loop", write, HookType.AFTER)
     # The packed exchange is a Triton kernel. The plain one runs over gloo.
     HookRegistry.register(RUNTIME + "layers.usp._can_use_packed_qkv_a2a_4d", lambda *_, **__: False, HookType.REPLACE)
-    # Dynamo traces as ever, which is what a cache can upset. Inductor would take many minutes on a CPU.
-    eager = lambda **_: {"backend": "eager"}  # noqa: E731
-    HookRegistry.register(RUNTIME + "utils.torch_compile.build_torch_compile_kwargs", eager, HookType.REPLACE)
     HookRegistry.register(
         RUNTIME + "server_args.server_args.ServerArgs._adjust_parallelism", keep_ranks, HookType.AROUND
     )
-    HookRegistry.register(RUNTIME + "pipelines_core.stages.decoding.DecodingStage.forward", uncompiled, HookType.AROUND)
 
 
 def keep_ranks(adjust, server_args):
@@ -38,11 +34,6 @@ def keep_ranks(adjust, server_args):
     ranks = server_args.num_gpus
     adjust(server_args)
     server_args.num_gpus = ranks
-
-
-def uncompiled(decode, *args):
-    with torch.compiler.set_stance("force_eager"):
-        return decode(*args)
 
 
 def embed(prompt, like):
@@ -85,8 +76,5 @@ def count_step(run_step, *args):
 
 def write(_, stage, ctx, batch, server_args):
     if is_ours(batch):
-        record.update(
-            latents=batch.latents,
-            graphs=torch._dynamo.utils.counters["stats"]["unique_graphs"],
-        )
+        record.update(latents=batch.latents)
         torch.save(record, Path(os.environ["WITNESS_FOLDER"]) / f"rank{torch.distributed.get_rank()}.pt")
