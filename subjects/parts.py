@@ -113,11 +113,11 @@ def processor():
     return words
 
 
-def image_encoder():
+def image_encoder(side=8):
     config = transformers.CLIPVisionConfig(
         **each(TEXT, "hidden_size intermediate_size projection_dim"),
         **each(1, "num_hidden_layers num_attention_heads"),
-        **each(8, "image_size patch_size"),
+        **each(side, "image_size patch_size"),
     )
     return build(transformers.CLIPVisionModel, config=config)
 

@@ -29,8 +29,6 @@ ARGUMENTS = {
     **_signed(MASK.long(), MASK.long(), _MASKS),
     **each(None, "prompt negative_prompt"),
     **each(SIDE, "height width"),
-    **each(PICTURE, "mask_image control_image"),
-    **each(CLIP, "control_video"),
     **each(False, "use_resolution_binning clean_caption _auto_resize return_dict"),
     "max_area": SIDE * SIDE,
     "max_sequence_length": WORDS,
@@ -39,7 +37,13 @@ ARGUMENTS = {
     "output_type": "latent",
     "strength": 0.9,
 }
-_TAKES_A_PICTURE = re.compile("Img2Img|Inpaint|Image2Video|ImageToVideo|I2[IV]|Edit|Fill|Kontext|VideoToWorld|Refiner")
+# Further arguments, for the pipelines whose names hold these words.
+CONDITIONS = {
+    "Img2Img|Inpaint|Image2Video|ImageToVideo|I2[IV]|Edit|Fill|Kontext|VideoToWorld|Refiner": {"image": PICTURE},
+    "Inpaint|Fill": {"mask_image": PICTURE},
+    "Control": {"control_image": PICTURE, "control_video": CLIP},
+    "VideoToVideo": {"video": CLIP},
+}
 _LEFT_OUT = re.compile("before_encode|image_encoder|decode|prompt|text|duration|semantic")
 
 
@@ -47,10 +51,8 @@ def make(name):
     """`(pipe, call)`, as from a builder. The starting noise is drawn from the global generator."""
     cls, recipe = getattr(diffusers, name), recipe_of(name)
     arguments = dict(ARGUMENTS)
-    if _TAKES_A_PICTURE.search(name):
-        arguments["image"] = PICTURE
-    if "VideoToVideo" in name:
-        arguments["video"] = CLIP
+    for words, conditions in CONDITIONS.items():
+        arguments |= conditions if re.search(words, name) else {}
     pipe, call = (_modular if issubclass(cls, ModularPipeline) else _classic)(cls, recipe, arguments)
     vars(pipe).update(recipe.attributes)
     pipe.register_to_config(**recipe.config)

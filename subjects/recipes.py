@@ -22,7 +22,7 @@ class Recipe:
     parts: dict = field(default_factory=dict)  # a component's config, with its class as "kind"; or its builder
     attributes: dict = field(default_factory=dict)  # set on the pipeline
     config: dict = field(default_factory=dict)  # the pipeline's own
-    blocks: dict = field(default_factory=dict)  # False for those of a modular pipeline that are left out
+    blocks: dict = field(default_factory=dict)  # whether a modular pipeline keeps a block, where that is unusual
 
 
 def channels(into, out_of=None, **config):
@@ -81,6 +81,8 @@ def deep_vae(**config):
 TEXTUAL = call(prompt="a red circle", negative_prompt="a circle", prompt_embeds=OMIT, negative_prompt_embeds=OMIT)
 LISTED = call(prompt_embeds=list(PROMPT), negative_prompt_embeds=list(-PROMPT))
 FLOW_UNIPC = scheduler("UniPCMultistep", prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0)
+# Random weights that predict the noise blow the latent up, and clipping then hides every other effect.
+V_DDIM = scheduler("DDIM", prediction_type="v_prediction", clip_sample=False)
 FLOW_DPM = scheduler("DPMSolverMultistep", prediction_type="flow_prediction", use_flow_sigmas=True)
 SEEING = having(image_encoder=parts.image_encoder, image_processor=parts.image_processor)
 SIGLIP = having(image_encoder=parts.image_encoder, feature_extractor=parts.image_processor)
@@ -121,7 +123,7 @@ RECIPES = {
     "Cosmos3Distilled": [configured(distilled_sigmas=SIGMAS), call(num_inference_steps=OMIT)],
     "Cosmos3OmniPipe": [TEXTUAL, call(max_sequence_length=OMIT)],
     "Cosmos3.*Modular": [call(cond_input_ids=[3, 4, 5], uncond_input_ids=[3, 5])],
-    "DiT": [scheduler("DDIM"), call(class_labels=[1], output_type="np")],
+    "DiT": [V_DDIM, call(class_labels=[1], output_type="np")],
     "EasyAnimateInpaint": [
         channels(9, 4),
         call(video=noise(1, 3, 5, SIDE, SIDE).sigmoid(), mask_video=torch.full((1, 1, 5, SIDE, SIDE), 255.0)),
@@ -140,6 +142,7 @@ RECIPES = {
     "HeliosPyramid": [call(pyramid_num_inference_steps_list=[STEPS] * 2), scheduler("Helios", **TWO_STAGES)],
     "HeliosPyramidDistilled": [scheduler("HeliosDMD", **TWO_STAGES)],
     "HiDream": [signed(prompt_embeds_llama3=noise(cases.BLOCKS, 1, 3, TEXT)), setting(default_sample_size=4)],
+    "HunyuanDiT": [scheduler("DDPM", prediction_type="v_prediction", clip_sample=False)],
     "HunyuanDiTControlNet": [model(**cases.CASES["HunyuanDiT2DModel"].config, transformer_num_layers=8)],
     "HunyuanImageRefiner": [channels(16, 8, patch_size=(1, 1, 1), rope_axes_dim=(4, 4, 4))],
     "HunyuanVideo15|Motif|PAN2": [channels(9, 4)],
@@ -165,10 +168,12 @@ RECIPES = {
     "Kandinsky6TI2VA": [having(audio_vae={}, vocoder={"upsample_initial_channel": 64}), call(image=OMIT)],
     "KandinskyS2V": [
         without("vae_encoder"),
-        call(reference_latents=noise(1, 4, 1, 4, 4), audio_embeds=noise(1, 128, 4), num_chunks=1),
+        call(reference_latents=noise(1, 4, 4, 4), audio_embeds=noise(128, 4), num_chunks=1),
+        signed(prompt_embeds=PROMPT[0]),
     ],
+    "KandinskyS2VDistilled": [model(out_visual_dim=40)],
     "Krea2": [signed(prompt_embeds=noise(1, WORDS, 2, TEXT), prompt_embeds_mask=MASK)],
-    "Latte": [scheduler("DDIM"), call(video_length=2), channels(4, 8)],
+    "Latte": [V_DDIM, call(video_length=2), channels(4, 8)],
     "LongCatAudio": [TEXTUAL, call(audio_duration_s=1.0)],
     "LongCatImage": [TEXTUAL, having(text_processor=parts.processor), returning(_encode_prompt=PROMPT)],
     "LongCatImage[EP]": [channels(64)],
@@ -184,13 +189,14 @@ RECIPES = {
     ],
     "LTX2ImageToVideo": [call(image_crf=0)],
     "LTXCondition": [call(image=PICTURE, frame_index=0)],
+    "LTXI2VLong": [scheduler("LTXEulerAncestralRF"), call(sigmas=[*SIGMAS, 0.0])],
     "LucyEdit": [call(video=CLIP)],
     "MiniMaxH3|PH3|PikaH3": [
         without("vae_encoder"),
         model(in_channels=24, audio_in_channels=32, patch_size=(1, 2, 2)),
         call(text_token_tags=torch.ones(WORDS).long()),
     ],
-    "MiniMaxH3Image": [configured(min_generation_area=0)],
+    "MiniMaxH3Image": [call(min_generation_area=SIDE * SIDE)],
     "MiniMaxH3Modular|PikaH3": [call(num_frames=124), having(transformer_ref=None)],
     "MiniMaxMusic3": [
         call(frame_hiddens=noise(1, 4, TEXT), output="latent_chunks"),
@@ -207,7 +213,6 @@ RECIPES = {
     "QwenImageControlNetInpaint": [model(extra_condition_channels=4)],
     "StableDiffusion3ControlNetInpaint": [model(extra_conditioning_channels=1)],
     "QwenImage(Edit|Layered)": [deep_vae(), side(512), call(image=PICTURE)],
-    "QwenImageEditModular": [call(mask_image=OMIT)],
     "QwenImageLayeredPipe": [side(OMIT), call(layers=1, output_type="pt"), returning(get_image_caption=None)],
     "Sana(Pipe|Control|PAG|Sprint)": [side(128)],
     "Sana(Pipe|Control|Video)": [FLOW_DPM],
@@ -238,9 +243,11 @@ RECIPES = {
         call(video=CLIP),
     ],
     "WanAnimate2": [
+        FLOW_DPM,
+        call(output="segment_frames"),
         model(in_dim=36, out_dim=16),
-        having(vae=WAN_LATENT),
-        call(condition_clip_context=PROMPT, encoder_hidden_states_image=PROMPT),
+        Recipe(blocks={"image_encoder": True}),
+        having(vae=WAN_LATENT, image_encoder=lambda: parts.image_encoder(224)),
         call(image=PICTURE, driving_video=CLIP, segment_frame_length=5, prompt_ref_embeds=PROMPT),
     ],
     "WanAnimatePipe": [SEEING, call(image=PICTURE, pose_video=CLIP, face_video=CLIP, segment_frame_length=5)],
