@@ -1,10 +1,14 @@
 """A threaded HTTP server on one copy of the weights. Each request has its own cache settings and stats.
 
-    python examples/server.py --port 8000
+    DBCACHE_SPEEDUP=2 python examples/server.py --port 8000 --max-error 0.05
     curl 127.0.0.1:8000 -d '{"prompt": "a red circle moving left on grass", "cache": {"speedup": 3}}'
+    curl 127.0.0.1:8000/metrics
 
-The answer holds the clip as a base64 GIF, and the stats. `--self-test` sends requests at once, checks that each
-gives what it gives alone, and exits.
+The environment gives the settings, and a request's "cache" changes those that it names. The answer holds the clip
+as a base64 GIF, and the stats. A request whose estimated error is over `--max-error` is redone in full.
+`--self-test` sends requests at once, checks that each gives what it gives alone, and exits.
+
+It needs `pip install prometheus-client`.
 """
 
 import argparse
@@ -13,16 +17,20 @@ import copy
 import http.client
 import io
 import json
+import math
 import threading
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, Literal
 
 import torch
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Histogram, generate_latest
 from pydantic import BaseModel, ConfigDict, Field
 
 from dbcache import DBCacheConfig, enable_cache
 from dbcache.demo import PROMPTS, load_pipeline
+from dbcache.stats import Stats
 
 MAX_BYTES = 65536
 
@@ -37,36 +45,90 @@ class Job(BaseModel):
     cache: dict[Literal["enabled", "speedup", "threshold", "warmup", "mask", "payback"], Any] = {}
 
 
-def generate(shared: Any, job: Job) -> dict[str, Any]:
-    # Pipelines and schedulers hold the state of a call, so each request gets its own. The weights are shared.
-    pipe = copy.copy(shared)
-    pipe.scheduler = copy.deepcopy(shared.scheduler)
-    cache = enable_cache(pipe, DBCacheConfig.model_validate(job.cache))
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        ours: dict[str, Any] = {"namespace": "dbcache", "registry": self.registry}
+        self.requests = Counter("requests", "Denoising loops, by how they ended", ["outcome"], **ours)
+        self.blocks = Counter("blocks", "Blocks, by whether they ran", ["fate"], **ours)
+        self.notes = Counter("notes", "Notes, by the code that docs/troubleshooting.md lists", ["code"], **ours)
+        self.redone = Counter("redone", "Requests redone in full, as their estimated error was too high", **ours)
+        self.seconds = Histogram("loop_seconds", "Wall-clock of a loop", buckets=[2**n for n in range(-2, 11)], **ours)
+        self.error = Histogram(
+            "estimated_error", "Estimated error of a sample", buckets=[2**n for n in range(-10, 1)], **ours
+        )
 
+    def record(self, stats: Stats) -> None:
+        self.requests.labels("completed" if stats.completed else "failed").inc()
+        self.blocks.labels("run").inc(stats.blocks_run)
+        self.blocks.labels("skipped").inc(stats.blocks_total - stats.blocks_run)
+        for code in stats.note_codes:
+            self.notes.labels(code).inc()
+        if stats.completed:
+            self.seconds.observe(stats.seconds)
+            for error in filter(math.isfinite, stats.estimated_error or ()):
+                self.error.observe(error)
+
+
+class Service:
+    def __init__(self, config: DBCacheConfig, max_error: float | None) -> None:
+        self.config, self.max_error, self.metrics = config, max_error, Metrics()
+        self.shared = load_pipeline()
+        self.shared.set_progress_bar_config(disable=True)
+
+    def generate(self, job: Job) -> dict[str, Any]:
+        # Pipelines and schedulers hold the state of a call, so each request gets its own. The weights are shared.
+        pipe = copy.copy(self.shared)
+        pipe.scheduler = copy.deepcopy(self.shared.scheduler)
+        cache = enable_cache(pipe, self.config, on_request=self.metrics.record)
+        with cache.override(**job.cache):
+            gif = draw(pipe, job)
+        stats = cache.stats
+        if redone := self._is_too_far(stats):
+            self.metrics.redone.inc()
+            with cache.override(enabled=False):
+                gif = draw(pipe, job)
+        return {"gif": gif, "stats": stats.to_dict(), "redone": redone}
+
+    def _is_too_far(self, stats: Stats) -> bool:
+        """Only `speedup=` estimates its error. An estimate of NaN is not within any limit."""
+        return self.max_error is not None and not all(error <= self.max_error for error in stats.estimated_error or ())
+
+
+def draw(pipe: Any, job: Job) -> str:
     generator = torch.Generator().manual_seed(job.seed)
     frames = pipe(job.prompt, num_inference_steps=job.steps, generator=generator, output_type="pil").frames[0]
     gif = io.BytesIO()
     frames[0].save(gif, "GIF", save_all=True, append_images=frames[1:], duration=200, loop=0)
-    return {"gif": base64.b64encode(gif.getvalue()).decode(), "stats": cache.stats.to_dict()}
+    return base64.b64encode(gif.getvalue()).decode()
 
 
-def make_server(port: int) -> ThreadingHTTPServer:
-    shared = load_pipeline()
-    shared.set_progress_bar_config(disable=True)
-
+def make_server(port: int, service: Service) -> ThreadingHTTPServer:
     class Handler(BaseHTTPRequestHandler):
+        def do_GET(self) -> None:
+            if self.path == "/metrics":
+                self.send(200, generate_latest(service.metrics.registry), CONTENT_TYPE_LATEST)
+            else:
+                self.send_error(404)
+
         def do_POST(self) -> None:
             try:
                 size = int(self.headers.get("Content-Length", 0))
                 if not 0 < size <= MAX_BYTES:
                     raise ValueError(f"send a JSON body of at most {MAX_BYTES} bytes")
-                status, answer = 200, generate(shared, Job.model_validate_json(self.rfile.read(size)))
+                status, answer = 200, service.generate(Job.model_validate_json(self.rfile.read(size)))
             except ValueError as error:
                 status, answer = 400, {"error": str(error)}
+            except Exception:
+                traceback.print_exc()
+                status, answer = 500, {"error": "the request failed; the server's log says why"}
+            self.send(status, json.dumps(answer).encode(), "application/json")
+
+        def send(self, status: int, body: bytes, kind: str) -> None:
             self.send_response(status)
-            self.send_header("Content-Type", "application/json")
+            self.send_header("Content-Type", kind)
             self.end_headers()
-            self.wfile.write(json.dumps(answer).encode())
+            self.wfile.write(body)
 
     return ThreadingHTTPServer(("127.0.0.1", port), Handler)
 
@@ -76,10 +138,12 @@ def self_test(port: int) -> None:
         connection = http.client.HTTPConnection("127.0.0.1", port, timeout=300)
         connection.request("POST", "/", json.dumps(job))
         with connection.getresponse() as response:
-            return response.status, json.load(response)
+            answer = json.load(response)
+        answer.get("stats", {}).pop("seconds", None)  # no two runs take the same time
+        return response.status, answer
 
     settings = [{"enabled": False}, {"threshold": 0.4, "warmup": 2}, {"speedup": 2}, {"mask": "101"}]
-    jobs = [{"prompt": PROMPTS[i], "seed": i, "steps": 12 + i, "cache": own} for i, own in enumerate(settings)]
+    jobs = [{"prompt": PROMPTS[i], "seed": i, "steps": 8 + i, "cache": own} for i, own in enumerate(settings)]
     alone = [post(job) for job in jobs]
     with ThreadPoolExecutor(len(jobs)) as pool:
         together = list(pool.map(post, jobs))
@@ -94,10 +158,17 @@ def self_test(port: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--port", type=int, default=8000)
+    parser.add_argument("--max-error", type=float, help="the most stats.estimated_error that a request may keep")
     parser.add_argument("--self-test", action="store_true")
     options = parser.parse_args()
+    if options.max_error is not None and not options.max_error >= 0:
+        parser.error(f"--max-error is {options.max_error}, but must be a number from 0")
+    try:
+        config = DBCacheConfig.from_env()
+    except (ValueError, OSError) as error:
+        parser.error(str(error))
 
-    with make_server(0 if options.self_test else options.port) as server:
+    with make_server(0 if options.self_test else options.port, Service(config, options.max_error)) as server:
         print(f"listening on http://127.0.0.1:{server.server_port}", flush=True)
         if options.self_test:
             threading.Thread(target=server.serve_forever, daemon=True).start()

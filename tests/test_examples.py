@@ -1,9 +1,20 @@
 """The examples, run as their docstrings say."""
 
+import http.client
+import json
 import re
 import runpy
 import sys
+import threading
+from contextlib import contextmanager
+from http.server import ThreadingHTTPServer
 from pathlib import Path
+from socketserver import BaseServer
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from dbcache.demo import PROMPTS
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -21,6 +32,7 @@ def test_a_loop_of_ones_own_skips_blocks_and_stays_close(monkeypatch, capsys):
     assert "transformer_2 1" in printed
 
 
+@pytest.mark.slow
 def test_the_servers_requests_have_their_own_settings_and_stats(monkeypatch, capsys):
     printed = output_of("server.py", monkeypatch, capsys, "--self-test")
     off, threshold, speedup = (int(ran) / int(total) for ran, total in re.findall(r"200 (\d+) of (\d+)", printed))
@@ -29,3 +41,81 @@ def test_the_servers_requests_have_their_own_settings_and_stats(monkeypatch, cap
     assert speedup <= 0.5
     assert "400 mask has 3 steps" in printed
     assert "each request equals its run alone" in printed
+
+
+@contextmanager
+def serving(monkeypatch, *arguments):
+    """The server as its command starts it, on a free port. Yields a function that sends it a request."""
+    started, ready = [], threading.Event()
+
+    def announce(server):
+        started.append(server)
+        ready.set()
+        BaseServer.serve_forever(server, poll_interval=0.01)
+
+    def send(path="/", **job):
+        connection = http.client.HTTPConnection(*started[0].server_address, timeout=300)
+        connection.request("POST" if job else "GET", path, json.dumps(job) if job else None)
+        with connection.getresponse() as response:
+            return json.load(response) if job else response.read().decode()
+
+    monkeypatch.setattr(ThreadingHTTPServer, "serve_forever", announce)
+    monkeypatch.setattr(sys, "argv", ["server.py", "--port=0", *arguments])
+    thread = threading.Thread(target=runpy.run_path(str(EXAMPLES / "server.py"))["main"], daemon=True)
+    thread.start()
+    assert ready.wait(300)
+    try:
+        yield send
+    finally:
+        started[0].shutdown()
+        thread.join()
+
+
+def metrics(send):
+    samples = (sample for family in text_string_to_metric_families(send("/metrics")) for sample in family.samples)
+    return {" ".join([each.name.removeprefix("dbcache_"), *each.labels.values()]): each.value for each in samples}
+
+
+JOB = {"prompt": PROMPTS[0], "steps": 12}
+
+
+def test_the_server_follows_the_environment_and_counts_every_request(monkeypatch):
+    monkeypatch.setenv("DBCACHE_SPEEDUP", "2")
+    with serving(monkeypatch) as send:
+        stats = send(**JOB)["stats"]
+        assert "mask has 3 steps" in send(**JOB, cache={"mask": "101"})["error"]
+        exact = send(**JOB | {"steps": 2}, cache={"threshold": 1e-9})["stats"]
+        counted = metrics(send)
+    assert stats["config"]["speedup"] == 2
+    assert 2 * stats["blocks_run"] <= stats["blocks_total"]
+    assert (counted["requests_total completed"], counted["requests_total failed"]) == (2, 1)
+    assert counted["blocks_total run"] == stats["blocks_run"] + exact["blocks_total"]
+    assert counted["blocks_total skipped"] == stats["blocks_total"] - stats["blocks_run"]
+    assert counted["notes_total nothing_skipped"] == 1
+    assert counted["loop_seconds_sum"] == pytest.approx(stats["seconds"] + exact["seconds"])
+    assert counted["estimated_error_sum"] == pytest.approx(sum(stats["estimated_error"]))
+    assert counted["redone_total"] == 0
+
+
+def test_the_server_redoes_in_full_the_requests_whose_estimated_error_is_over_the_limit(monkeypatch):
+    with serving(monkeypatch) as send:
+        mild, bold = (send(**JOB, cache={"speedup": speedup}) for speedup in (1.5, 3))
+        full = send(**JOB, cache={"enabled": False})
+    (low,), (high,) = (answer["stats"]["estimated_error"] for answer in (mild, bold))
+    assert low < high
+    with serving(monkeypatch, f"--max-error={(low + high) / 2}") as send:
+        kept, redone = (send(**JOB, cache={"speedup": speedup}) for speedup in (1.5, 3))
+        assert metrics(send)["redone_total"] == 1
+    assert (kept["redone"], redone["redone"]) == (False, True)
+    assert kept["gif"] == mild["gif"] != full["gif"]
+    assert redone["gif"] == full["gif"] != bold["gif"]
+
+
+@pytest.mark.parametrize(
+    ("speedup", "limit", "words"), [("fast", "1", "DBCACHE_SPEEDUP is 'fast'"), ("2", "nan", "--max-error is nan")]
+)
+def test_the_server_does_not_start_on_a_bad_setting(speedup, limit, words, monkeypatch, capsys):
+    monkeypatch.setenv("DBCACHE_SPEEDUP", speedup)
+    with pytest.raises(SystemExit, match="2"):
+        output_of("server.py", monkeypatch, capsys, "--port=0", f"--max-error={limit}")
+    assert words in capsys.readouterr().err
