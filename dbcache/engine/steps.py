@@ -66,7 +66,8 @@ class MarkedSteps(StepSource):
         if request := session.request:
             if not request.clock.step <= operator.index(index) < self._steps:
                 raise ValueError(f"step is {index}, but must be from {request.clock.step} to {self._steps - 1}")
-            session.move_to(int(index))
+            if index != request.clock.step:  # marking a step again must not restart its branches
+                session.move_to(int(index))
 
     def on_close(self, session: "Session") -> None:
         if (request := session.request) and not session.model_was_called:

@@ -391,3 +391,15 @@ def test_blocks_that_are_foreign_or_listed_twice_are_refused():
     model = Toy()
     pytest.raises(TypeError, enable_cache, model, blocks=[*model.blocks, *Toy().blocks]).match("this Block")
     pytest.raises(ValueError, enable_cache, model, blocks=["blocks", "blocks"]).match("listed twice")
+
+
+@torch.no_grad()
+def test_a_step_may_be_marked_again_before_each_branch():
+    model, x = Toy(), noise(1, 5, 8)
+    cache = enable_cache(model, ALWAYS.replace(forecast="taylor"))
+    with cache.request(steps=8):
+        for step in range(8):
+            for sign in (1, -1):
+                cache.step(step)
+                model(sign * x, torch.tensor(900.0 - 100 * step))
+    assert timeline(cache.stats, "0") == timeline(cache.stats, "1") == "11001001"
