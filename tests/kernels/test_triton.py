@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import slow
+
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs triton")
 
 
@@ -24,9 +26,12 @@ def run_module(*arguments, **variables):
     return result.stdout
 
 
-def test_the_kernels_pass_every_check_in_the_interpreter():
-    output = run_module("pytest", "-v", "tests/kernels/test_forms.py", TRITON_INTERPRET="1")
-    assert len(re.findall(r"\[interpreter.* PASSED", output)) > 60
+@pytest.mark.parametrize(
+    ("checks", "least"), [("exactly_zero or out_may_be or nan_and", 9), slow("", 61)], ids=["some", "all"]
+)
+def test_the_kernels_pass_the_checks_in_the_interpreter(checks, least):
+    output = run_module("pytest", "-v", "-k", checks, "tests/kernels/test_forms.py", TRITON_INTERPRET="1")
+    assert len(re.findall(r"\[interpreter.* PASSED", output)) >= least
 
 
 @pytest.mark.slow
