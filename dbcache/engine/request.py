@@ -78,11 +78,11 @@ class Request:
     def on_model_call(self, method: Method, model: nn.Module, args: Args, kwargs: Kwargs, name: str | None) -> Any:
         expert, clock = self._experts[id(model)], self.clock
         signature = signature_of(args), signature_of(kwargs), torch.is_inference_mode_enabled()
-        opens_step = not clock.calls
-        call = Call(expert, clock.step, clock.branch(expert.name, name), signature, opens_step)
+        opens_step, after_write, writes = not clock.calls, clock.writes > 0, expert.writes_cache(args, kwargs)
+        call = Call(expert, clock.step, clock.branch(expert.name, name, writes=writes), signature, opens_step)
         run = functools.partial(method, *args, **kwargs)
         self._answered = -1
-        if self._cache is not None and opens_step:
+        if self._cache is not None and opens_step and not after_write:
             if self._expert is None:
                 check_latent(expert, next(iter(named_tensors(expert.parameters, args, kwargs).values()), None))
                 self._hook_blocks()
@@ -91,7 +91,7 @@ class Request:
             output = self._compute(call, run, Reason.DISABLED)
         elif torch.is_grad_enabled():
             output = self._compute(call, run, Reason.GRADIENTS)
-        elif expert.writes_cache(args, kwargs):
+        elif writes:
             output = self._compute(call, run, Reason.SIDE_EFFECT)
         elif clock.calls.total() > MAX_BRANCHES:
             output = self._compute(call, run, Reason.TOO_MANY_CALLS)

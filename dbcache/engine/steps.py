@@ -30,11 +30,18 @@ class Clock:
 
     step: int = 0
     calls: Counter[tuple[str, str | None]] = field(default_factory=Counter)  # by expert and branch name
+    writes: int = 0  # the calls that write a KV cache
 
-    def branch(self, expert: str, name: str | None) -> str:
-        """Count a call, and name its branch: its ordinal within the step, or the name that the pipeline gave."""
+    def branch(self, expert: str, name: str | None, *, writes: bool) -> str:
+        """Count a call, and name its branch: its ordinal within the step, or the name that the pipeline gave.
+
+        A call that writes a KV cache takes up no ordinal, or the branches after it would be shifted in that step.
+        """
         ordinal = self.calls[expert, name]
-        self.calls[expert, name] += 1
+        if writes:
+            self.writes += 1
+        else:
+            self.calls[expert, name] += 1
         if name is None:
             return str(ordinal)
         return f"{name}.{ordinal}" if ordinal else name
@@ -95,8 +102,8 @@ class CountedSteps(StepSource):
 
     def after_call(self, session: "Session") -> None:
         self._returned = True
-        if session.request and session.request.clock.calls.total() >= self._calls_per_step:
-            session.move_to(session.request.clock.step + 1)
+        if session.request and (clock := session.request.clock).calls.total() + clock.writes >= self._calls_per_step:
+            session.move_to(clock.step + 1)
 
 
 class SchedulerSteps(StepSource):
