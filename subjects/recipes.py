@@ -78,6 +78,13 @@ def deep_vae(**config):
     return having(vae=depth | config)
 
 
+def _chroma_without_guidance():
+    """The inpainting pipeline reads a key of the config that the model's class does not declare."""
+    transformer = cases.denoiser("ChromaTransformer2DModel", in_channels=16, out_channels=16)
+    transformer.register_to_config(guidance_embeds=False)
+    return transformer
+
+
 TEXTUAL = call(prompt="a red circle", negative_prompt="a circle", prompt_embeds=OMIT, negative_prompt_embeds=OMIT)
 LISTED = call(prompt_embeds=list(PROMPT), negative_prompt_embeds=list(-PROMPT))
 FLOW_UNIPC = scheduler("UniPCMultistep", prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0)
@@ -111,6 +118,7 @@ RECIPES = {
     "BriaFiboEdit": [call(prompt='{"edit_instruction": "red"}')],
     "BriaFibo2": [signed(prompt_embeds=noise(1, 2, WORDS, TEXT)), channels(16)],
     "Chroma": [signed(prompt_attention_mask=MASK.float())],
+    "ChromaInpaint": [having(transformer=_chroma_without_guidance)],
     "ChronoEdit": [channels(12, 4, image_dim=TEXT), SEEING],
     "CogVideoX": [scheduler("CogVideoXDDIM", prediction_type="v_prediction", timestep_spacing="trailing")],
     "CogVideoXPipe": [call(use_dynamic_cfg=True)],
@@ -170,6 +178,7 @@ RECIPES = {
         without("vae_encoder"),
         call(reference_latents=noise(1, 4, 4, 4), audio_embeds=noise(128, 4), num_chunks=1),
         signed(prompt_embeds=PROMPT[0]),
+        call(output="latent_chunks"),
     ],
     "KandinskyS2VDistilled": [model(out_visual_dim=40)],
     "Krea2": [signed(prompt_embeds=noise(1, WORDS, 2, TEXT), prompt_embeds_mask=MASK)],

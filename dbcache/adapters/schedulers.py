@@ -55,7 +55,7 @@ def read_schedule(scheduler: Any, begin: int | None, pipe: Any, boundary: float 
 def _lists_its_end(scheduler: Any) -> bool:
     """Whether the last timestep is where the loop arrives, as in SCM. PNDM lists one more too, but as a repeat."""
     timesteps, asked = scheduler.timesteps, getattr(scheduler, "num_inference_steps", None)
-    one_more = asked == len(timesteps) - 1 and getattr(scheduler, "order", 1) == 1
+    one_more: bool = asked == len(timesteps) - 1 and getattr(scheduler, "order", 1) == 1
     return one_more and len(set(map(float, timesteps))) == len(timesteps)
 
 

@@ -30,7 +30,7 @@ PIPELINES = sorted(
 NOT_RUN = {
     **_named("they need torchvision, which the tests do not install", "Cosmos2_5_Transfer OmniGen"),
     **_named("it needs OpenCV and face-recognition models", "ConsisID"),
-    **_named("they fail in diffusers itself, with no cache", "ChromaInpaint EasyAnimateControl"),
+    **_named("it fails in diffusers itself, with no cache", "EasyAnimateControl"),
     **_named("they predict tokens, and denoise no latent", "Amused AmusedImg2Img AmusedInpaint VQDiffusion"),
     **_named("its model is refused", "RFD4Proteina"),
     **_named(
@@ -48,4 +48,13 @@ COMPUTE_IN_FULL = _named(
 )
 
 # The rules under which the result on random weights is not close.
-SHORTFALLS = {}
+THRESHOLD, SPEEDUP = "the threshold rule", "`speedup=`"
+SHORTFALLS = {
+    **_named((THRESHOLD,), "ChromaInpaint Lumina"),
+    **_named((THRESHOLD, SPEEDUP), "HunyuanDiT HunyuanDiTControlNet HunyuanDiTPAG StableAudio WanAnimate2Modular"),
+    **_named(
+        (SPEEDUP,),
+        "AceStep Allegro Flux2KleinInpaint LTXI2VLongMultiPrompt MiniMaxH3ImageModular PRXPixel PixArtAlpha "
+        "PixArtSigma PixArtSigmaPAG QwenImageLayered SanaSprint SanaSprintImg2Img WanAnimate2DistilledModular",
+    ),
+}

@@ -4,13 +4,13 @@ import pytest
 
 from dbcache import DBCacheConfig
 from subjects import pipelines
-from tests.adapters.pipelines.census import COMPUTE_IN_FULL, NOT_RUN, PIPELINES, RUN, SHORTFALLS
+from tests.adapters.pipelines.census import COMPUTE_IN_FULL, NOT_RUN, PIPELINES, RUN, SHORTFALLS, SPEEDUP, THRESHOLD
 from tests.adapters.pipelines.reference import Reference
 from tests.support import ALWAYS, RULES, slow, warnings
 
 # The default run takes those that drive their scheduler oddly.
 QUICK = ("CogVideoX", "Cosmos2TextToImage", "LTXCondition", "SanaSprint", "SkyReelsV2DiffusionForcing")
-SKIPPING = {"the threshold rule": ALWAYS, "`speedup=`": RULES["speedup"]}
+SKIPPING = {THRESHOLD: ALWAYS, SPEEDUP: RULES["speedup"]}
 IDLE = {"threshold 0": DBCacheConfig(threshold=0, warmup=1), "speedup 1": DBCacheConfig(speedup=1)}
 
 
@@ -42,21 +42,18 @@ def test_blocks_are_skipped_and_the_result_is_close_or_a_warning_says_why_not(na
         assert COMPUTE_IN_FULL[name][1] in " ".join(warnings(caplog))
         return
     assert {stats.completed for stats in requests} == {True}
-    assert sum(stats.blocks_run for stats in requests) == result.blocks
+    # Some pipelines call the model between their loops too, so the totals may differ.
+    assert sum(stats.blocks_total - stats.blocks_run for stats in requests) == reference.uncached.blocks - result.blocks
     # The threshold rule computes two steps, and then one in three. Short loops pay more for that start.
-    assert result.blocks <= reference.uncached.blocks * (0.7 if SKIPPING[rule] is ALWAYS else 0.5)
+    share = 0.7 if rule == THRESHOLD else 0.5
+    assert sum(stats.blocks_run - share * stats.blocks_total for stats in requests) <= 0
     assert result.output.isfinite().all()
     if rule in SHORTFALLS.get(name, ()):
         request.applymarker(pytest.mark.xfail(reason="a known shortfall, on random weights", strict=True))
     assert 0 < reference.wrong_steps(result) < 1
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("broken", "words"),
-    [("ChromaInpaintPipeline", "guidance_embeds"), ("EasyAnimateControlPipeline", "text_encoder_index")],
-)
-def test_those_said_to_fail_in_diffusers_still_do(broken, words):
-    pipe, call = pipelines.make(broken)
-    with pytest.raises((AttributeError, TypeError), match=words):
+def test_the_one_said_to_fail_in_diffusers_still_does():
+    pipe, call = pipelines.make("EasyAnimateControlPipeline")
+    with pytest.raises(TypeError, match="text_encoder_index"):
         pipe(**call)
