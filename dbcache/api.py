@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 from dbcache.adapters import private
-from dbcache.adapters.schedulers import check_scheduler
+from dbcache.adapters.schedulers import Schedule, check_scheduler
 from dbcache.config import DBCacheConfig
 from dbcache.config.environment import switched_off
 from dbcache.engine import caller, routing
@@ -109,7 +109,12 @@ class Cache:
 
     @contextmanager
     def request(
-        self, steps: int | None = None, *, scheduler: Any = None, boundary: float | None = None
+        self,
+        steps: int | None = None,
+        *,
+        scheduler: Any = None,
+        boundary: float | None = None,
+        guidance: float | None = None,
     ) -> Iterator[None]:
         """Mark one request of the caller, in a loop of your own. Give either its `steps` or its `scheduler`.
 
@@ -121,6 +126,7 @@ class Cache:
         Args:
             scheduler: The loop's scheduler, or a function that gives it, if the loop may replace it.
             boundary: The timestep below which the second expert takes over. It lets `speedup=` plan for the switch.
+            guidance: The scale of classifier-free guidance. It tells `speedup=` of branches that run on other ranks.
         """
         if (steps is None) == (scheduler is None):
             raise ValueError("cache.request needs either steps=, with cache.step(i) in the loop, or scheduler=")
@@ -132,7 +138,10 @@ class Cache:
         else:
             find = scheduler if callable(scheduler) and not hasattr(scheduler, "step") else lambda: scheduler
             check_scheduler(find())
-            source = SchedulerSteps(find, boundary=boundary)
+            scales = {} if guidance is None else {"guidance_scale": float(guidance)}
+            source = SchedulerSteps(
+                find, told=Schedule(0, boundary=boundary, guidance=scales, guided=(guidance or 1) > 1)
+            )
         with routing.scope(self._installation, source) if self._enabled else nullcontext():
             yield
 

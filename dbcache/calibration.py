@@ -1,67 +1,78 @@
-"""`calibrate`: run a few calls without the cache and with it, and keep what they show in a `Profile`."""
+"""Calibration: try the forecaster on a few requests, and keep in a `Profile` only what is shown to be better."""
 
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from rich.console import Console
-from rich.progress import Progress
+from rich.progress import track
 
 from dbcache import hooks
-from dbcache.adapters.calls import check_call, replay
+from dbcache.adapters.calls import check_call, guidance_of, replay
 from dbcache.adapters.distributed import is_main
+from dbcache.adapters.solver import Array
 from dbcache.api import Cache
-from dbcache.config import DBCacheConfig
-from dbcache.config.profile import MeasuredResponse, Profile
+from dbcache.config import DBCacheConfig, Profile
 from dbcache.engine import caller, routing
 from dbcache.engine.installation import Installation
 from dbcache.engine.target import Target
-from dbcache.forecast.cache import FEWEST_STEPS
-from dbcache.forecast.motion import bending_of, resample_gram
-from dbcache.forecast.recording import Miss, Run
-from dbcache.forecast.response import USUAL_GROWTH, fit_answers
+from dbcache.forecast.corrector import Corrector
+from dbcache.stats import logger
 
-_TRIAL_SPEEDUPS = (2.5, 3, 4, 5)  # cached runs show what the Gram matrix cannot: how the model answers an error
-_GROWTHS = np.arange(0, 4.1, 0.25).tolist()
-_BLEND = 0.3
+SPEEDUPS = (2.8, 4.2)
+LATER = (1, 1 / 3, 3)  # factors on the prior's onset; the first is no change
+LEAST_GAIN = 0.5  # dB, at each speedup, beyond twice the standard error
 
 
 def calibrate(pipe: Any, calls: Sequence[Mapping[str, Any]], *, progress: bool = True) -> Profile:
-    """Learn how this model's predictions move, at a cost of under three uncached generations for each call.
+    """Fit the plan and the error estimate to this model, at a cost of under three uncached generations for each call.
 
         profile = calibrate(pipe, [dict(prompt=p, num_inference_steps=40) for p in four_prompts])
 
     Args:
-        calls: The keyword arguments of a few typical calls. Four are enough.
+        calls: The keyword arguments of a few typical calls. Half of them choose a plan, and the others check it.
     """
     target = Target(pipe)
     if target.keys[0] in routing.enabled:  # with the blocks and groups that `enable_cache` was told of
         target = routing.enabled[target.keys[0]].target
     calls = _checked(target, calls)
-    with Progress(console=Console(stderr=True), disable=not (progress and is_main())) as bar:
-        work = len(calls) * (1 + sum(1 / speedup for speedup in _TRIAL_SPEEDUPS))
-        task = bar.add_task("Calibrating", total=work)
+    installation = Installation(DBCacheConfig(), target)  # one of our own, past any cache that is on
+    plain_call, calibration = (
+        functools.partial(hooks.plain_class(pipe).__call__, pipe),
+        Calibration(Cache(installation)),
+    )
 
-        def record(index: int, speedup: float = 1, profile: Profile | None = None) -> Run:
-            run = Run(DBCacheConfig(speedup=speedup, profile=profile))
-            with caller.changed(observer=run), routing.pipeline_call(Installation(run.config, target)):
-                replay(functools.partial(hooks.plain_class(pipe).__call__, pipe), calls[index], seed=index)
-            if run.result is None:
-                raise ValueError("calibrate needs calls that run a whole loop of several steps through pipe.scheduler")
-            bar.advance(task, 1 / speedup)
-            return run
+    def generate(index: int) -> None:
+        with routing.pipeline_call(installation, guidance_of(plain_call, (), calls[index])):
+            replay(plain_call, calls[index], seed=index)
 
-        references = [record(index).checked() for index in range(len(calls))]
-        profile = _with_motion(target, references)
-        misses = [
-            reference.miss_of(record(index, speedup, profile))
-            for index, reference in enumerate(references)
-            for speedup in _trial_speedups(reference.steering.schedule.steps)
-        ]
-        bar.update(task, completed=work)
-    return _with_response(profile, [miss for miss in misses if miss.answers and 0 < miss.error < np.inf])
+    quiet = not (progress and is_main())
+    for index in track(range(len(calls)), "Calibrating", console=Console(stderr=True), disable=quiet):
+        profile = calibration.add(functools.partial(generate, index))
+    logger.info("%s", profile.finding)
+    return profile
+
+
+@dataclass
+class Run:
+    """Observes a call's first loop."""
+
+    config: DBCacheConfig
+    corrector: Corrector | None = None
+    result: Array | None = None  # a row for each sample
+
+    def after_step(self, corrector: Corrector, step: int, result: Any) -> None:
+        self.corrector = self.corrector or corrector
+        if corrector is self.corrector and corrector.solver is None:
+            raise ValueError(
+                f"calibrate cannot follow {type(corrector.schedule.scheduler).__name__} in this loop. Use a scheduler "
+                "such as flow-matching Euler, UniPC, DPM-Solver or DDIM, or use speedup= without a profile"
+            )
+        if corrector is self.corrector and step + 1 == corrector.schedule.steps:
+            self.result = result[0].reshape(len(result[0]), -1).float().cpu().numpy().copy()
 
 
 class Calibration:
@@ -72,25 +83,61 @@ class Calibration:
 
     def __init__(self, cache: Cache) -> None:
         self._target = cache._installation.target
-        self._references: list[Run] = []
-        self._misses: list[Miss] = []
+        self._plain: Profile | None = None  # names the model and the conditions, and changes nothing
+        self._errors: list[Array] = []  # for each request: (true, estimated) x LATER x SPEEDUPS x samples
 
     def add(self, generate: Callable[[], Any]) -> Profile:
-        """The profile of all requests so far. `generate` runs five times from one noise, and uncached the last time."""
+        """The profile of all requests so far. `generate` runs seven times from one noise, and last uncached."""
 
-        def record(speedup: float) -> Run:
-            with caller.changed(observer=(run := Run(DBCacheConfig(speedup=speedup)))):
+        def run(speedup: float, later: float = 1) -> tuple[Corrector, Array]:
+            profile = self._plain.model_copy(update={"later": later}) if self._plain and later != 1 else None
+            with caller.changed(observer=(observer := Run(DBCacheConfig(speedup=speedup, profile=profile)))):
                 generate()
-            if run.result is None:
-                raise ValueError("calibration needs a whole loop of several steps through the request's scheduler")
-            return run
+            if observer.corrector is None or observer.result is None:
+                raise ValueError("calibrate needs calls that run a whole loop of several steps through the scheduler")
+            self._plain = self._plain or self._describe(observer.corrector)
+            return observer.corrector, observer.result
 
-        trials = [record(speedup) for speedup in _TRIAL_SPEEDUPS]
-        self._references.append(record(1).checked())
-        misses = map(self._references[-1].miss_of, trials)
-        self._misses += [miss for miss in misses if miss.answers and 0 < miss.error < np.inf]
-        profile = _with_response(_with_motion(self._target, self._references), self._misses)
+        trials = [run(speedup, later) for later in LATER for speedup in SPEEDUPS]
+        reference = run(1)[1]
+        if not np.isfinite(reference).all():
+            raise ValueError("the model gave NaN or infinity without the cache: check its dtype and the calls")
+        true = [np.linalg.norm(result - reference, axis=1) / np.linalg.norm(reference, axis=1) for _, result in trials]
+        estimated = [corrector.estimated_error or [0] * len(reference) for corrector, _ in trials]
+        self._errors.append(np.reshape([true, estimated], (2, len(LATER), len(SPEEDUPS), -1)))
+        assert self._plain is not None
+        profile = self._plain.model_copy(update=fit(self._errors))
         return next(iter(self._target.ranks().gather(profile).values()))  # ranks may hold different shards
+
+    def _describe(self, corrector: Corrector) -> Profile:
+        return Profile(
+            version=3,
+            experts=tuple(self._target.identities().items()),
+            scheduler=type(corrector.schedule.scheduler).__name__,
+            levels=corrector.prior.sigma.tolist(),
+            switch=corrector.prior.switch,
+            size=corrector.size,
+            guided=corrector.guided,
+            guidance=tuple(corrector.schedule.guidance.items()),
+        )
+
+
+def fit(errors: Sequence[Array]) -> dict[str, float]:
+    """The even requests choose an onset. It is kept if it also wins on the odd ones, and clearly so over all."""
+    logs = [np.log(np.nan_to_num(each, nan=1e3).clip(1e-9, 1e3)) for each in errors]
+    gains = [20 / np.log(10) * (true[0] - true) for true, _ in logs]  # in dB: LATER x SPEEDUPS x samples
+    best, gain = int(np.concatenate(gains[::2], -1).mean((1, 2)).argmax()), 0.0
+    if len(gains) > 1:
+        unseen, every = np.concatenate(gains[1::2], -1)[best], np.concatenate(gains, -1)[best]
+        assured = every.mean(1) - 2 * every.std(1, ddof=1) / np.sqrt(every.shape[1])
+        gain = float(unseen.mean()) if min(*assured, *unseen.mean(1)) > LEAST_GAIN else 0.0
+    best = best if gain else 0
+    true, estimated = np.concatenate(logs, -1)[:, best].reshape(2, -1)
+    # A straight line through the logarithms. Few points tell its slope poorly, so that is drawn towards 1.
+    x, y = estimated - estimated.mean(), true - true.mean()
+    power = float(np.clip((x @ y + 1) / (x @ x + 1), 0.25, 2))
+    scale = float(np.exp(np.median(true - power * estimated)))
+    return {"later": LATER[best], "gain": round(gain, 2), "error_scale": scale, "error_power": power}
 
 
 def _checked(target: Target, calls: Any) -> list[dict[str, Any]]:
@@ -103,44 +150,3 @@ def _checked(target: Target, calls: Any) -> list[dict[str, Any]]:
         check_call(target.pipe, call, f"calls[{index}]")
     undecoded = {"output_type": "latent"} if "output_type" in inspect.signature(target.pipe.__call__).parameters else {}
     return [{**call, **undecoded} for call in calls]
-
-
-def _trial_speedups(steps: int) -> list[float]:
-    counts = {max(int(steps / speedup), FEWEST_STEPS) for speedup in _TRIAL_SPEEDUPS}
-    return [steps / count for count in sorted(counts) if count < steps]
-
-
-def _with_motion(target: Target, runs: list[Run]) -> Profile:
-    """On the first call's schedule. Each call counts alike, however rough it is."""
-    first = runs[0].steering
-    grams = [
-        resample_gram(run.gram(), run.steering.sampler.level, run.steering.switch, first.sampler, first.switch)
-        for run in runs
-    ]
-    return Profile(
-        experts=tuple(target.identities().items()),
-        scheduler=type(first.schedule.scheduler).__name__,
-        levels=first.sampler.level.tolist(),
-        switch=first.switch,
-        gram=np.average(grams, axis=0, weights=[1 / bending_of(gram) for gram in grams]).tolist(),
-        blend=_BLEND,
-    )
-
-
-def _with_response(profile: Profile, misses: list[Miss]) -> Profile:
-    """Single steps give the response. Its growth is the one that foretells the errors of the whole runs."""
-    if not misses:
-        return profile  # too few steps to skip any
-    follows, scatters = fit_answers(np.array(profile.levels), [answer for miss in misses for answer in miss.answers])
-
-    def growing(growth: float) -> Profile:
-        response = MeasuredResponse(follows=follows.tolist(), scatters=scatters.tolist(), growth=growth)
-        return profile.model_copy(update={"version": 2, "response": response})
-
-    def surprise(growth: float) -> float:
-        unblended = growing(growth).model_copy(update={"blend": 0.0})
-        off_by = np.mean([np.log(miss.expected_by(unblended) / miss.error) for miss in misses])
-        # Where early errors hardly count, the growth is not to blame for what else the estimate gets wrong.
-        return float(off_by**2 + (growth - USUAL_GROWTH) ** 2 / 3)
-
-    return growing(min(_GROWTHS, key=surprise))

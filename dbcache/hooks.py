@@ -38,7 +38,9 @@ def attach(obj: object, **handlers: Handler) -> Callable[[], None]:
     """Hook the named methods of `obj`, and return the function that undoes it. Users are counted."""
     with _lock:
         if not hasattr(type(obj), "_unhooked_class"):
-            present = tuple((name, handler) for name, handler in handlers.items() if hasattr(obj, name))
+            present = tuple(
+                (name, handler) for name, handler in handlers.items() if name[0] == "_" or hasattr(obj, name)
+            )
             _set_class(obj, _hooked_class(cast(Any, type(obj)), present))
         _users[obj] = _users.get(obj, 0) + 1
     return functools.partial(_detach, weakref.ref(obj))
@@ -93,12 +95,19 @@ def _intercept(base: Any, name: str, handler: Handler) -> Method:
     """torch.compile is kept out of the handler. It still compiles the real method, if it was asked to."""
     defined = any(name in vars(cls) for cls in base.__mro__)
 
+    def real(compiler: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # A wrapper, such as a compiled module, does not define the method but forwards it.
+        method = getattr(base, name).__get__(self) if defined else base.__getattr__(self, name)
+        outer = set_eval_frame(compiler)
+        try:
+            return method(*args, **kwargs)
+        finally:
+            set_eval_frame(outer)
+
     def hooked(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         compiler = set_eval_frame(None)
         try:
-            # A wrapper, such as a compiled module, does not define the method but forwards it.
-            real = getattr(base, name).__get__(self) if defined else base.__getattr__(self, name)
-            return handler(functools.partial(_call_under, compiler, real), self, args, kwargs)
+            return handler(functools.partial(real, compiler, self), self, args, kwargs)
         finally:
             set_eval_frame(compiler)
 
@@ -106,11 +115,3 @@ def _intercept(base: Any, name: str, handler: Handler) -> Method:
     # Otherwise the compiler inspects the frame in each call, which "fail_on_recompile" takes for a recompilation.
     torch._dynamo.eval_frame.skip_code(hooked.__code__)
     return functools.wraps(getattr(base, name), updated=())(untraced) if defined else untraced
-
-
-def _call_under(compiler: Any, method: Method, /, *args: Any, **kwargs: Any) -> Any:
-    outer = set_eval_frame(compiler)
-    try:
-        return method(*args, **kwargs)
-    finally:
-        set_eval_frame(outer)

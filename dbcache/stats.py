@@ -82,6 +82,7 @@ class Stats:
     bytes_held: int = 0
     notes: list[str] = field(default_factory=list)
     note_codes: list[str] = field(default_factory=list)
+    estimated_error: list[float] | None = None
     completed: bool = False
     seconds: float = field(default=0.0, compare=False)
     config: dict[str, Any] = field(default_factory=dict)
@@ -89,7 +90,13 @@ class Stats:
     def to_dict(self) -> dict[str, Any]:
         """Plain values, ready for JSON."""
         decisions = [asdict(decision) | {"reason": decision.reason.value} for decision in self.decisions]
-        return asdict(self) | {"decisions": decisions}
+        return asdict(self) | {"decisions": decisions, "plan": self.plan}
+
+    @property
+    def plan(self) -> str:
+        """A digit for each step, as `plan=` takes it: 1 where the step's first call computed."""
+        first = {decision.step: decision for decision in reversed(self.decisions)}
+        return "".join("0" if first[step].skipped else "1" for step in sorted(first))
 
     @property
     def summary(self) -> str:

@@ -1,7 +1,8 @@
 """Checking a pipeline call, and running it again with the same noise."""
 
 import inspect
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -35,3 +36,11 @@ def _fresh(value: Any) -> Any:
     if type(value) is dict:
         return {name: _fresh(item) for name, item in value.items()}
     return value.clone() if isinstance(value, torch.Tensor) else value
+
+
+def guidance_of(method: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, float]:
+    """The guidance scales of a pipeline's call, by the names of their arguments."""
+    parameters = inspect.signature(method).parameters
+    values = {name: each.default for name, each in parameters.items()} | dict(zip(parameters, args, strict=False))
+    scales = {name: value for name, value in (values | dict(kwargs)).items() if re.search("(guidance|cfg)_scale", name)}
+    return {name: float(value) for name, value in scales.items() if isinstance(value, int | float)}

@@ -56,6 +56,17 @@ class SyncGroup:
                 )
                 raise ValueError(f"the ranks disagree on {name}: {seen}. Give every rank the same.")
 
+    def shards_of(self, sample: Tensor) -> tuple["SyncGroup", int]:
+        """The ranks that each hold a part of this latent, and the whole size of one sample of its batch."""
+        if self.sequence is None or self.same_input:
+            return SyncGroup(), sample[0].numel()
+        shards = SyncGroup((self.sequence,), gpu=self.gpu)
+        parts = shards.gather((len(sample), sample[0].numel(), sample[0].flatten()[:16].tolist())).values()
+        batches, sizes, starts = zip(*parts, strict=True)
+        if len(set(batches)) > 1 or all(start == starts[0] for start in starts):  # each rank has all of it
+            return SyncGroup(), sample[0].numel()
+        return shards, sum(sizes)
+
     def localize(self, whole: Tensor, like: Tensor) -> Tensor | None:
         """The part of `whole` that has the shape of `like`: all of it, this rank's shard, or None."""
         if whole.shape == like.shape:

@@ -90,7 +90,7 @@ def describe(name: str, model: nn.Module, stacks: list[list[nn.Module]], config:
     )
     if config.enabled and (mend := private.other_cache(model, blocks)):
         raise ValueError(f"{name} already has a cache, and two cannot work together. {mend}.")
-    for stack in expert.stacks if config.enabled and config.speedup is None else ():
+    for stack in expert.stacks if config.enabled and not config.skips_steps else ():
         own = config.for_expert(int(stack.secondary))
         if own.fn + own.bn >= stack.size:
             raise ValueError(

@@ -1,7 +1,7 @@
 """Reading requests and steps from a diffusers scheduler."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
@@ -17,6 +17,8 @@ class Schedule:
     scheduler: Any = None
     begin: int = 0  # where the first step lies in the scheduler's timesteps
     boundary: float | None = None  # the timestep below which the second expert takes over
+    guidance: Mapping[str, float] = field(default_factory=dict)  # the scales that the caller named
+    guided: bool = False  # whether the caller said that there are guidance branches
 
     @property
     def order(self) -> int:
@@ -38,7 +40,7 @@ def check_scheduler(scheduler: Any) -> None:
         )
 
 
-def read_schedule(scheduler: Any, begin: int | None, pipe: Any, boundary: float | None) -> Schedule | None:
+def read_schedule(scheduler: Any, begin: int | None, pipe: Any, told: Schedule) -> Schedule | None:
     """None if `set_timesteps` has not been called: a fresh scheduler lists all its training timesteps."""
     timesteps = getattr(scheduler, "timesteps", None)
     trained = getattr(getattr(scheduler, "config", None), "num_train_timesteps", None)
@@ -47,9 +49,9 @@ def read_schedule(scheduler: Any, begin: int | None, pipe: Any, boundary: float 
     if begin is None:
         begin = getattr(scheduler, "step_index", None) or getattr(scheduler, "begin_index", None) or 0
     ratio = getattr(getattr(pipe, "config", None), "boundary_ratio", None)
-    if ratio is not None and trained:
-        boundary = ratio * trained
-    return Schedule(len(timesteps) - _lists_its_end(scheduler) - begin, scheduler, begin, boundary)
+    boundary = ratio * trained if ratio is not None and trained else told.boundary
+    steps = len(timesteps) - _lists_its_end(scheduler) - begin
+    return replace(told, steps=steps, scheduler=scheduler, begin=begin, boundary=boundary)
 
 
 def _lists_its_end(scheduler: Any) -> bool:

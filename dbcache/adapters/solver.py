@@ -1,66 +1,156 @@
-"""A scheduler's arithmetic over one request, as plain numbers."""
+"""Finding out what a scheduler computes, by running a copy of it on a few numbers. None is known by name."""
 
-import functools
+import copy
+import inspect
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
+from dbcache.adapters.schedulers import Schedule
+
 Array = NDArray[np.float64]
+
+STEP_ARGUMENTS = ("model_output", "timestep", "sample")
+_MOST_REMEMBERED = 64
+_measured: dict[object, "LinearSolver | None"] = {}
 
 
 @dataclass(frozen=True, eq=False)
 class LinearSolver:
-    """At each step, `sample = signal * clean + noise * gaussian`, and the model's output predicts
+    """A scheduler over one request, in the terms of flow matching: x = (1 - sigma) x0 + sigma noise, v = noise - x0.
 
-        clean = from_sample * sample + from_output * output
-
-    Row k of `path` gives the sample before step k as a weighted sum of the starting sample and each step's clean
-    prediction. There is none if the scheduler adds noise, or clips.
+    `scale` and `weight` are None if the scheduler adds noise or clips, since its result is then no weighted sum.
     """
 
-    signal: Array
-    noise: Array
-    from_sample: Array
+    sigma: Array
+    from_sample: Array  # v = from_sample * sample + from_output * model_output
     from_output: Array
-    path: Array | None = None
+    to_x: Array  # x = to_x * sample
+    scale: Array | None = None  # the sample before each step, and at the end, while x stays 1
+    weight: Array | None = None  # of each step's v in the last x
     stochastic: bool = False
-    begins_late: bool = False  # the scheduler's first steps are left out
-
-    @classmethod
-    def flow(cls, sigma: Array) -> Self:
-        return cls(1 - sigma, sigma, np.ones_like(sigma), -sigma)
-
-    @property
-    def level(self) -> Array:
-        """The share of noise, from 1 to 0: flow matching's sigma, for any kind of scheduler."""
-        return self.noise / (self.signal + self.noise)
-
-    @property
-    def starts_from_noise(self) -> bool:
-        """Or else from a picture with noise added, as in image-to-image."""
-        return not self.begins_late and bool(self.level[0] > 0.85)
-
-    @property
-    def ends_on_a_repeat(self) -> bool:
-        """As Heun's does, which predicts twice at each level."""
-        return len(set(self.level[-2:])) == 1
-
-    def or_euler(self) -> Self:
-        """For planning where the true path is not linear: that of a first-order solver over the same levels."""
-        if self.path is not None:
-            return self
-        signal, noise = np.append(self.signal, 1), np.append(self.noise, 0)
-        path = np.eye(len(noise))
-        for step in range(len(self.noise)):
-            kept = noise[step + 1] / max(noise[step], 1e-9)
-            path[step + 1] = kept * path[step] + (signal[step + 1] - kept * signal[step]) * path[step + 1]
-        return replace(self, path=path)
 
 
-@functools.lru_cache(maxsize=64)
-def typical_sampler(steps: int) -> LinearSolver:
-    """For planning where nothing is known: flow matching with a shift of 3."""
+def typical_sigmas(steps: int) -> Array:
+    """For planning where no scheduler tells: flow matching with a shift of 3."""
     even = np.linspace(1, 0, steps, endpoint=False)
-    return LinearSolver.flow(3 * even / (1 + 2 * even))
+    return 3 * even / (1 + 2 * even)
+
+
+def measure_solver(schedule: Schedule, options: Mapping[str, Any] = {}) -> LinearSolver | None:
+    """None for a scheduler that we cannot follow. Call this before its first step, with its `step_options`."""
+    scheduler = schedule.scheduler
+    if scheduler is None or not hasattr(scheduler, "config"):
+        return None
+    levels = tuple(tuple(_listed(getattr(scheduler, name, None))) for name in ("timesteps", "sigmas"))
+    settings = repr(sorted(item for item in _config_of(scheduler).items() if not item[0].startswith("_")))
+    key = type(scheduler), settings, levels, schedule.begin, repr(options)
+    if key not in _measured:
+        if len(_measured) >= _MOST_REMEMBERED:
+            _measured.clear()
+        try:
+            with torch.device("cpu"), torch.autocast("cpu", enabled=False), np.errstate(all="raise", under="ignore"):
+                _measured[key] = _measure(schedule, options)
+        except Exception:  # whatever a foreign scheduler raises, it means that the trial doesn't suit it
+            _measured[key] = None
+    return _measured.get(key)
+
+
+def step_arguments(scheduler: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    names = inspect.signature(scheduler.step).parameters if len(args) > len(STEP_ARGUMENTS) else STEP_ARGUMENTS
+    return dict(zip(names, args, strict=False)) | kwargs
+
+
+def step_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of `step` that may change its arithmetic, such as DDIM's `eta`. A tensor stands as `...`."""
+    given = {name: ... if torch.is_tensor(value) else value for name, value in arguments.items() if value is not None}
+    return {name: value for name, value in given.items() if name not in (*STEP_ARGUMENTS, "return_dict", "generator")}
+
+
+def with_sample(result: Any, sample: torch.Tensor) -> Any:
+    """What `step` returned, with another next sample."""
+    return (sample, *result[1:]) if isinstance(result, tuple) else replace(result, prev_sample=sample)
+
+
+def _measure(schedule: Schedule, options: Mapping[str, Any]) -> LinearSolver | None:
+    if tuple(inspect.signature(schedule.scheduler.step).parameters)[:3] != STEP_ARGUMENTS:
+        return None
+    solver, steps = _read_config(schedule), schedule.steps
+    if len(solver.sigma) != steps or (np.diff(solver.sigma) > 1e-6).any():
+        return None
+    # A column for the first sample and for each step's v; then a large mix of those, and a column of zeros.
+    mix = np.random.default_rng(0).normal(0, 5, (steps + 1, 1))
+    impulses = np.hstack([np.eye(steps + 1), mix, 0 * mix])
+    path = _run(schedule, options, solver, impulses)
+    if stochastic := np.abs(path[:, -1]).max() > 1e-6:
+        path -= _run(schedule, options, solver, 0 * impulses)
+    if path[1, 1] > 0:  # a step against v is what lowers sigma, so the output is the negative of v
+        solver = replace(solver, from_sample=-solver.from_sample, from_output=-solver.from_output)
+        path[:, 1:-2] *= -1
+        mix[1:] *= -1
+    if stochastic or not np.allclose(path[:, :-2] @ mix, path[:, -2:-1], atol=1e-2, rtol=1e-2):
+        return replace(solver, stochastic=bool(stochastic))
+    scale = path[:, 0] / solver.to_x[0]
+    return replace(solver, scale=scale, weight=path[-1, 1:-2] / scale[-1])
+
+
+def _read_config(schedule: Schedule) -> LinearSolver:
+    """How signal and noise are mixed, and what the model predicts. The weights are measured, whatever this says."""
+    scheduler, config = schedule.scheduler, _config_of(schedule.scheduler)
+    steps = slice(schedule.begin, schedule.begin + schedule.steps)
+    sigmas = _listed(getattr(scheduler, "sigmas", None))
+    sigma = np.array(sigmas if len(sigmas) <= len(scheduler.timesteps) + 1 else [])[steps]
+    one = np.ones(schedule.steps)
+    if config.get("use_flow_sigmas") or (not hasattr(scheduler, "alphas_cumprod") and max(sigmas) < 1.01):
+        return LinearSolver(1 - sigma if config.get("invert_sigmas") else sigma, 0 * one, one, one)
+    if not len(sigma):
+        alpha = np.sqrt(np.array(_listed(scheduler.alphas_cumprod))[_listed(scheduler.timesteps)[steps]])
+        sigma = np.sqrt(1 - alpha**2)
+    elif hasattr(scheduler, "alphas_cumprod") and float(scheduler.init_noise_sigma) == 1:
+        alpha, sigma = 1 / np.hypot(1, sigma), sigma / np.hypot(1, sigma)
+    else:
+        alpha = one
+    # x0 = of_sample * sample + of_output * model_output
+    if hasattr(scheduler, "precondition_outputs"):  # EDM
+        of_sample, of_output = (scheduler.precondition_outputs(*unit, sigma) for unit in ((1, 0), (0, 1)))
+    elif (predicts := config.get("prediction_type", "epsilon")) == "epsilon":
+        of_sample, of_output = 1 / alpha, -sigma / alpha
+    elif predicts == "v_prediction":
+        of_sample, of_output = alpha / (alpha**2 + sigma**2), -sigma / np.hypot(alpha, sigma)
+    else:
+        of_sample, of_output = 0 * one, one
+    to_x = 1 / (alpha + sigma)
+    return LinearSolver(sigma * to_x, (to_x - of_sample) / (sigma * to_x), -of_output / (sigma * to_x), to_x)
+
+
+@torch.random.fork_rng(devices=[])  # some schedulers ignore the generator, and the user's noise must not change
+def _run(schedule: Schedule, options: Mapping[str, Any], solver: LinearSolver, columns: Array) -> Array:
+    """The samples that a copy of the scheduler goes through. Row 0 is the start; the others are each step's v."""
+    scheduler = copy.deepcopy(copy.copy(schedule.scheduler))  # the shallow copy is unhooked
+    for name, value in list(vars(scheduler).items()):  # a GPU might round these few numbers to TF32
+        if torch.is_tensor(value):
+            setattr(scheduler, name, value.cpu())
+    scheduler.is_scale_input_called = True  # or some warn that it wasn't
+    torch.default_generator.manual_seed(0)
+    start, *velocities = torch.tensor(columns, dtype=torch.float32)
+    samples = [start.view(1, 1, 1, -1)]
+    for step, timestep in enumerate(scheduler.timesteps[schedule.begin :][: schedule.steps]):
+        output = (velocities[step] - solver.from_sample[step] * samples[-1]) / solver.from_output[step]
+        # A tensor among the options is a timestep for each token, or noise. One number stands for either.
+        given = {name: timestep.view(1, 1) if value is ... else value for name, value in options.items()}
+        samples.append(scheduler.step(output, timestep, samples[-1], return_dict=False, **given)[0])
+    return torch.cat(samples).flatten(1).double().numpy()
+
+
+def _config_of(scheduler: Any) -> Mapping[str, Any]:
+    """A serving stack's scheduler may keep its config in a plain object."""
+    config = scheduler.config
+    return config if isinstance(config, Mapping) else getattr(config, "__dict__", {})
+
+
+def _listed(values: Any) -> list[Any]:
+    return [] if values is None else list(values.tolist() if hasattr(values, "tolist") else values)

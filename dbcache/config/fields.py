@@ -57,6 +57,7 @@ class Fields(RuleFields):
 
     secondary: Mapping[str, Any] | None = None
     speedup: Annotated[float | None, Spec(optional(number(1)))] = None
+    plan: Annotated[str | None, Spec(MASK)] = None
     profile: Annotated[Profile | None, Spec(PROFILE), Field(repr=False)] = None
     payback: Annotated[bool, Spec(SWITCH)] = False
     enabled: Annotated[bool, Spec(SWITCH, sglang="ENABLED")] = True
@@ -64,6 +65,7 @@ class Fields(RuleFields):
 
 FIELDS: dict[str, Spec] = {name: spec for name, field in Fields.model_fields.items() for spec in field.metadata}
 RULE = tuple(RuleFields.model_fields)
+STEP_CACHE = ("speedup", "plan")  # either asks for whole steps to be skipped, in place of the threshold rule
 
 
 class Settings(dict[str, Setting]):
@@ -81,13 +83,15 @@ def rule_settings(settings: Settings) -> list[str]:
 
 def check_together(settings: Settings) -> None:
     values = {name: setting.value for name, setting in settings.items()}
-    if values.get("speedup") is not None and (clashes := rule_settings(settings)):
+    step_settings = [name for name in STEP_CACHE if values.get(name) is not None]
+    clashes = [name for name in rule_settings(settings) if (name, step_settings) != ("warmup", ["speedup"])]
+    if step_settings and (clashes := step_settings[1:] + clashes):
         raise ValueError(
-            f"{settings['speedup'].origin} cannot be combined with "
-            f"{', '.join(settings[name].origin for name in clashes)}. Choose one way: a speedup plans the "
-            "steps itself, for a known latency; the threshold rule and masks decide as you tune them"
+            f"{settings[step_settings[0]].origin} cannot be combined with "
+            f"{', '.join(settings[name].origin for name in clashes)}. Choose one way: a speedup plans the steps "
+            "itself, for a known latency; a plan pins them; the threshold rule and masks decide as you tune them"
         )
-    if values.get("profile") is not None and values.get("speedup") is None:
+    if values.get("profile") is not None and not step_settings:
         raise ValueError(f"{settings['profile'].origin} needs a speedup beside it, such as speedup=3")
     for expert in ("", SECONDARY):
         own = {name: values.get(expert + name, values.get(name)) for name in RULE}

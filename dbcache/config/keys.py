@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from dbcache.config.fields import FIELDS, RULE, SECONDARY, Settings
+from dbcache.config.fields import FIELDS, RULE, SECONDARY, STEP_CACHE, Settings
 from dbcache.config.values import SWITCH, TAYLORSEER, Setting, suggest
 
 PEER_NAMES = {key: name for name, spec in FIELDS.items() for key in spec.keys.split()}
@@ -53,7 +53,7 @@ def read_keys(data: Any, source: str = "", *, fill_defaults: bool = True) -> Set
     section = _as_dict(keys.pop("cache_config"), f"cache_config{where}")
     settings = _read([*keys.items(), *section.items()], "", where)
     # The serving stacks use this section's name too, with their own defaults. They name the backend.
-    if fill_defaults and "cache_backend" not in keys | section and "speedup" not in settings:
+    if fill_defaults and "cache_backend" not in keys | section and not settings.keys() & STEP_CACHE:
         for name, value in CACHE_DIT_DEFAULTS.items():
             settings.setdefault(name, Setting(value, f"cache-dit's default {name}{where}", value))
     return settings

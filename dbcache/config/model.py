@@ -8,7 +8,7 @@ from typing import Any, Self
 from pydantic import model_serializer, model_validator
 
 from dbcache.config.environment import read_environment
-from dbcache.config.fields import RULE, SECONDARY, Fields, Settings, check_together, rule_settings
+from dbcache.config.fields import RULE, SECONDARY, STEP_CACHE, Fields, Settings, check_together, rule_settings
 from dbcache.config.files import read_file
 from dbcache.config.keys import read_keys
 from dbcache.config.values import Setting, unquote
@@ -40,10 +40,11 @@ class DBCacheConfig(Fields):
         """A changed copy. Asking for a speedup drops the threshold rule's settings, and the reverse."""
         new, kept = read_keys(changes, fill_defaults=False), self._settings()
         dropped = [name for name in kept if name.startswith(SECONDARY) and "secondary" in changes]
-        if "speedup" in new and new["speedup"].value is not None:
-            dropped += rule_settings(kept)
-        elif "speedup" in new or rule_settings(new):
-            dropped += ["speedup", "profile"]
+        if chosen := [name for name in STEP_CACHE if name in new and new[name].value is not None]:
+            stays = ["warmup"] if self.speedup is not None and chosen == ["speedup"] else []
+            dropped += [name for name in (*rule_settings(kept), *STEP_CACHE) if name not in stays]
+        elif rule_settings(new) or any(name in new and getattr(self, name) is not None for name in STEP_CACHE):
+            dropped += [*STEP_CACHE, "profile", *(["warmup"] if self.skips_steps else [])]
         return self._from_settings(Settings({name: kept[name] for name in kept if name not in dropped} | new))
 
     def for_expert(self, index: int) -> Self:
@@ -51,6 +52,16 @@ class DBCacheConfig(Fields):
         if index == 0 or not self.secondary:
             return self
         return self.model_copy(update={**self.secondary, "secondary": None})
+
+    @property
+    def skips_steps(self) -> bool:
+        """Whether whole steps are skipped, by `speedup` or `plan`. If not, the threshold rule skips blocks."""
+        return self.speedup is not None or self.plan is not None
+
+    @property
+    def forced_steps(self) -> int:
+        """A `warmup` that was given beside `speedup`. Its default is the threshold rule's alone."""
+        return self.warmup if self.speedup is not None and "warmup" in self.model_fields_set else 0
 
     @property
     def secondary_has_mask(self) -> bool:
@@ -75,7 +86,7 @@ class DBCacheConfig(Fields):
         return {
             name: setting.given or "profile.json" if name == "profile" else setting.value
             for name, setting in self._settings().items()
-            if name not in fields or setting.value != fields[name].default
+            if name not in fields or setting.value != fields[name].default or (name == "warmup" and self.forced_steps)
         }
 
     def _settings(self) -> Settings:
@@ -109,17 +120,25 @@ class DBCacheConfig(Fields):
     @model_serializer(mode="wrap")
     def _dump(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
         """Beside a speedup the threshold rule's defaults mean nothing, and would not load again."""
-        return {name: value for name, value in dump(self).items() if self.speedup is None or name not in RULE}
+        unused = [name for name in RULE if self.skips_steps and not (name == "warmup" and self.forced_steps)]
+        return {name: value for name, value in dump(self).items() if name not in unused and (name != "plan" or value)}
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, DBCacheConfig) and dict(self) == dict(other)  # wherever the profile lay
+        """Wherever the profile lay."""
+        return isinstance(other, DBCacheConfig) and self._values() == other._values() and self.profile == other.profile
 
     def __hash__(self) -> int:
-        return hash(tuple(value for name, value in self if name != "profile"))
+        return hash(self._values())
+
+    def _values(self) -> tuple[Any, ...]:
+        values = (value for name, value in self if name != "profile" and not (name == "warmup" and self.skips_steps))
+        return *values, self.forced_steps
 
 
 def overridden(config: DBCacheConfig, changes: Mapping[str, Any]) -> DBCacheConfig:
-    """As `replace`, but within `secondary` too only what is named changes."""
+    """As `replace`, but only what is named changes: within `secondary` too, and a `warmup` beside `speedup`."""
+    if config.speedup is not None and rule_settings(new := read_keys(changes, fill_defaults=False)) == ["warmup"]:
+        changes = changes if new.keys() & STEP_CACHE else {"speedup": config.speedup, **changes}
     if config.secondary and changes.get("secondary") is not None:
         settings = read_keys({"secondary": changes["secondary"]})
         named = {name.removeprefix(SECONDARY): setting.value for name, setting in settings.items()}

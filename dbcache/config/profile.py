@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -17,8 +17,17 @@ MAX_STEPS = 2000
 Numbers = Annotated[tuple[float, ...], Field(fail_fast=True, max_length=MAX_STEPS + 1)]
 
 
+_OWN_KEYS = {
+    1: ("gram", "blend", "search"),
+    2: ("gram", "blend", "search", "response"),
+    3: ("size", "guided", "guidance", "later", "gain", "error_scale", "error_power"),
+}
+
+
 class _Record(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, hide_input_in_errors=True)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, hide_input_in_errors=True, protected_namespaces=()
+    )
 
 
 class Identity(_Record):
@@ -40,7 +49,7 @@ class Identity(_Record):
 
 
 class MeasuredResponse(_Record):
-    """How each step's prediction answered an error in the sample."""
+    """Of version 2."""
 
     follows: Numbers
     scatters: Numbers
@@ -50,24 +59,31 @@ class MeasuredResponse(_Record):
 class Profile(_Record):
     """Made by `dbcache.calibrate`, and used as `DBCacheConfig(speedup=4, profile=...)`."""
 
-    version: Literal[1, 2] = 1
+    version: Literal[1, 2, 3] = 1
     experts: Annotated[tuple[tuple[str, Identity], ...], Field(fail_fast=True)]
     scheduler: str
-    levels: Numbers  # each step's share of noise
+    levels: Numbers  # each step's sigma
     switch: int | None  # the second expert's first step
-    gram: Annotated[
-        tuple[Numbers, ...], Field(fail_fast=True)
-    ]  # of the starting sample and each step's clean prediction
-    blend: float = Field(default=0.5, ge=0)  # how much of the assumed motion is mixed in
-    search: bool = True  # whether the steps are searched for, or evenly spread
-    response: MeasuredResponse | None = None  # from version 2 on
+    # Versions 1 and 2 were measured for another forecaster. These are kept as they were, and are not used.
+    gram: Annotated[tuple[Numbers, ...], Field(fail_fast=True)] = ()
+    blend: float = Field(default=0.5, ge=0)
+    search: bool = True
+    response: MeasuredResponse | None = None
+    # Version 3:
+    size: int = Field(default=1, ge=1)  # the values in one sample's latent
+    guided: bool = False  # whether a step has more than one guidance branch
+    guidance: Annotated[tuple[tuple[str, float], ...], Field(fail_fast=True)] = ()  # the scales, by argument
+    later: float = Field(default=1, ge=1e-3, le=1e3)  # a factor on the onset, which moves the computed steps
+    gain: float = 0  # of that in dB, on the calls that did not choose it
+    error_scale: float = Field(default=1, gt=0)  # estimated_error = error_scale * (the plain estimate) ** error_power
+    error_power: float = Field(default=1, gt=0, le=4)
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
         text = read_text(path, MAX_BYTES)
         try:
-            data = json.loads(text)
-            if isinstance(data, dict) and isinstance(version := data.get("version"), int) and version > 2:
+            data = json.loads(text, object_pairs_hook=_few_keys)
+            if isinstance(data, dict) and isinstance(version := data.get("version"), int) and version > 3:
                 raise ValueError(f"{path} is a profile of version {version}, from a newer dbcache: upgrade dbcache")
             return cls.model_validate(data)
         except ValidationError as error:
@@ -98,6 +114,23 @@ class Profile(_Record):
                 return True
         return False
 
+    def differences(self, size: int, guided: bool, guidance: Mapping[str, float]) -> list[str]:
+        """How a request differs from the calibration, in words. A size within a quarter counts as the same."""
+        own = dict(self.guidance)
+        found = [f"{name} {own[name]:g}, not {now:g}" for name, now in guidance.items() if own.get(name, now) != now]
+        if guided != self.guided:
+            found.append("guidance in several branches" if self.guided else "no guidance branches")
+        if not 0.8 <= size / self.size <= 1.25:
+            found.append(f"a latent size of {self.size:,} values, not {size:,}")
+        return found
+
+    @property
+    def finding(self) -> str:
+        """What calibration gained, in words."""
+        if self.later == 1:
+            return "no other plan was clearly better on the calls that did not choose it, so the default plan stays"
+        return f"the profile's plan gained {self.gain:.1f} dB over the default, on the calls that did not choose it"
+
     def __repr__(self) -> str:
         return f"<Profile of {self.experts[0][1]}, {len(self.levels)} steps of {self.scheduler}>"
 
@@ -105,17 +138,26 @@ class Profile(_Record):
 
     @model_serializer(mode="wrap")
     def _keys_of_its_version(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
-        return {key: value for key, value in dump(self).items() if key != "response" or self.version > 1}
+        others = {key for keys in _OWN_KEYS.values() for key in keys} - set(_OWN_KEYS[self.version])
+        return {key: value for key, value in dump(self).items() if key not in others}
 
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:
         steps = len(self.levels)
         if steps < 2 or not self.experts or not 0 < (self.switch or 1) < steps:
             raise ValueError("its experts, levels and switch don't fit together")
-        if {len(self.gram), *map(len, self.gram)} != {steps + 1}:
+        if self.version < 3 and {len(self.gram), *map(len, self.gram)} != {steps + 1}:
             raise ValueError(f"gram must have {steps + 1} rows and columns")
-        if (self.response is None) != (self.version == 1):
-            raise ValueError("version 2 has a response, and version 1 has none")
+        if (self.response is not None) != (self.version == 2):
+            raise ValueError("version 2 has a response, and the others have none")
+        if self.version < 3 and self.model_fields_set & set(_OWN_KEYS[3]):
+            raise ValueError(f"version {self.version} has keys of version 3")
         if self.response and {len(self.response.follows), len(self.response.scatters)} != {steps}:
             raise ValueError(f"the response must have {steps} values in follows and in scatters")
         return self
+
+
+def _few_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(pairs) > 2 * len(Profile.model_fields):
+        raise json.JSONDecodeError(f"it has an object of {len(pairs):,} keys", "", 0)
+    return dict(pairs)

@@ -54,20 +54,20 @@ class Request:
         self._experts, self._ranks, self._observer = experts, ranks, caller.current().observer
         self._began = time.perf_counter()
         self._expert: Expert | None = None  # of the latest step's first call
-        self._skipped: bool | None = None  # whether any call of this step was; None before its first
+        self._skipped: dict[int, bool] = {}  # for each step, whether any of its calls was
+        self._branch_rows = 0  # the batch sizes of the first step's calls, added up
         self._answered = -1  # the step of the latest call, if that returned
         self._block_hooks = ExitStack()
         self._cache: BlockCache | StepCache | None = None
-        self._corrector: Corrector | None = None
+        self.corrector: Corrector | None = None
         facts = config.model_dump(mode="json") | {"the number of steps": schedule.steps}
         if ranks.groups:  # it waits for the device
             facts["the second expert's first step"] = schedule.switch()
         try:
-            if config.enabled and (config.speedup is not None or config.payback):
-                self._corrector = Corrector(schedule, config.profile, self.note)
-            if self._corrector is not None and config.speedup is not None:
-                self._cache = StepCache(config, experts.values(), self._corrector, ranks, self._record, self.note)
-                facts["the steps to compute"] = self._cache.plan
+            if config.enabled and (config.skips_steps or config.payback):
+                self.corrector = Corrector(schedule, config, self._skipped, ranks, self.note)
+            if self.corrector is not None and config.skips_steps:
+                self._cache = StepCache(config, experts.values(), self.corrector, ranks, self._record, self.note)
             elif config.enabled:
                 self._cache = BlockCache(config, schedule, ranks, valid_tokens, self._record)
         except ValueError as error:
@@ -82,10 +82,11 @@ class Request:
         call = Call(expert, clock.step, clock.branch(expert.name, name, writes=writes), signature, opens_step)
         run = functools.partial(method, *args, **kwargs)
         self._answered = -1
+        if self._cache is not None and clock.step == 0:
+            latent = next(iter(named_tensors(expert.parameters, args, kwargs).values()), None)
+            check_latent(expert, latent)
+            self._branch_rows += len(latent) if latent is not None and latent.ndim and not writes else 0
         if self._cache is not None and opens_step and not after_write:
-            if self._expert is None:
-                check_latent(expert, next(iter(named_tensors(expert.parameters, args, kwargs).values()), None))
-                self._hook_blocks()
             self._open_step(self._cache, expert)
         if self._cache is None:
             output = self._compute(call, run, Reason.DISABLED)
@@ -98,18 +99,21 @@ class Request:
         else:
             with caller.changed(on_block=self._cache.on_block if isinstance(self._cache, BlockCache) else None):
                 output = self._cache.on_model_call(call, run)
-            held = self._cache.nbytes + (self._corrector.nbytes if self._corrector else 0)
+            held = self._cache.nbytes + (self.corrector.nbytes if self.corrector else 0)
             self.stats.bytes_held = max(self.stats.bytes_held, held)
         self._answered = call.step
         return output
 
     def on_scheduler_step(self, method: Method, args: Args, kwargs: Kwargs) -> Any:
-        skipped, self._skipped = self._skipped, None
-        if self._corrector is None:
+        if (corrector := self.corrector) is None:
             return method(*args, **kwargs)
-        result = self._corrector.step(self.clock.step, None if skipped is None else not skipped, method, args, kwargs)
+        if self.clock.step == 0:
+            sample = args[2] if len(args) > 2 else kwargs.get("sample", ())
+            in_one_batch = torch.is_tensor(sample) and self._branch_rows in (2 * len(sample), 3 * len(sample))
+            corrector.guided = self.schedule.guided or self.clock.calls.total() > 1 or in_one_batch
+        result = corrector.step(method, args, kwargs)
         if self._observer is not None:
-            self._observer.after_step(self._corrector, self.clock.step, result)
+            self._observer.after_step(corrector, self.clock.step, result)
         return result
 
     def note(self, note: Note) -> None:
@@ -124,8 +128,9 @@ class Request:
         """Free every tensor, and finish the stats."""
         cache, self._cache = self._cache, None
         self._block_hooks.close()
-        if self._corrector is not None:
-            self._corrector.close()
+        if self.corrector is not None:
+            self.stats.estimated_error = self.corrector.estimated_error
+            self.corrector.close()
         self.stats.completed = self._answered == self.schedule.steps - 1
         self.stats.seconds = time.perf_counter() - self._began
         if cache is None:
@@ -145,13 +150,13 @@ class Request:
                 private.register_like(type(block), plain)
 
     def _open_step(self, cache: BlockCache | StepCache, expert: Expert) -> None:
-        if self._expert not in (None, expert):
+        if self._expert is None:
+            self._hook_blocks()
+        elif self._expert is not expert:
             cache.forget(self._expert)
-            if self._corrector is not None:
-                self._corrector.expert_changes(self.clock.step)
+            if self.corrector is not None:
+                self.corrector.expert_changes(self.clock.step)
         self._expert = expert
-        if self._corrector is not None:
-            self._corrector.open_step(self.clock.step, self._ranks)
 
     def _compute(self, call: Call, run: Method, reason: Reason) -> Any:
         """A call that neither cache may skip or store."""
@@ -161,7 +166,7 @@ class Request:
         return run()
 
     def _record(self, call: Call, name: str, verdict: Verdict, blocks_run: int, blocks_total: int) -> None:
-        self._skipped = bool(self._skipped) or verdict.skip
+        self._skipped[call.step] = self._skipped.get(call.step, False) or verdict.skip
         self.stats.decisions.append(Decision(call.step, name, call.branch, *verdict))
         self.stats.blocks_run += blocks_run
         self.stats.blocks_total += blocks_total

@@ -1,5 +1,6 @@
 """The hooks on pipelines, models and schedulers. They hold no state: each finds the caller's session."""
 
+import copy
 import functools
 import threading
 import weakref
@@ -11,7 +12,9 @@ from torch import Tensor, nn
 
 from dbcache import hooks
 from dbcache.adapters import schedulers
+from dbcache.adapters.calls import guidance_of
 from dbcache.adapters.models import parameters_of
+from dbcache.adapters.schedulers import Schedule
 from dbcache.adapters.tensors import named_tensors
 from dbcache.engine import caller
 from dbcache.engine.installation import Installation
@@ -70,13 +73,18 @@ def scope(installation: Installation, source: StepSource) -> Iterator[None]:
 
 
 @contextmanager
-def pipeline_call(installation: Installation) -> Iterator[None]:
+def pipeline_call(installation: Installation, guidance: dict[str, float]) -> Iterator[None]:
     target = installation.target
     pipe, outer = target.pipe, scope_of(*target.models().values())
     if outer is not None and isinstance(outer.source, MarkedSteps):
         yield
         return
-    with scope(installation, SchedulerSteps(lambda: getattr(pipe, "scheduler", None), pipe)):
+    with scope(
+        installation, SchedulerSteps(lambda: getattr(pipe, "scheduler", None), pipe, Schedule(0, guidance=guidance))
+    ):
+        for name, other in vars(pipe).items():
+            if name.endswith("_scheduler") and hasattr(other, "step") and other is not getattr(pipe, "scheduler", None):
+                _watch_follower(caller.current().sessions[0], other)
         target.describe_on_all_ranks(installation.config_in_force())  # refuse before the text is encoded
         yield
 
@@ -92,7 +100,9 @@ def _hook_model(stack: ExitStack, model: nn.Module) -> None:
 
 def _hook_scheduler(stack: ExitStack, scheduler: Any) -> None:
     if scheduler is not None:
-        stack.callback(hooks.attach(scheduler, step=_step_scheduler, set_timesteps=_set_timesteps))
+        stack.callback(
+            hooks.attach(scheduler, step=_step_scheduler, set_timesteps=_set_timesteps, __deepcopy__=_copy_scheduler)
+        )
 
 
 def _watch_scheduler(session: Session) -> None:
@@ -100,6 +110,14 @@ def _watch_scheduler(session: Session) -> None:
     if session.models and not any(scheduler is each for each in session.watched):
         session.watched.append(scheduler)
         _hook_scheduler(session.hooks, scheduler)
+
+
+def _watch_follower(session: Session, scheduler: Any) -> None:
+    """A second scheduler of the same loop, for audio or for a part of the frames, is corrected as the first is."""
+    config = session.installation.config_in_force()
+    if config.skips_steps or config.payback:
+        session.followers[scheduler] = None
+        session.hooks.callback(hooks.attach(scheduler, step=_step_follower))
 
 
 def _end_standing(installation: Installation) -> None:
@@ -111,7 +129,7 @@ def _end_standing(installation: Installation) -> None:
 def _call_pipeline(method: Method, pipe: Any, args: Args, kwargs: Kwargs) -> Any:
     if pipe not in enabled:
         return method(*args, **kwargs)
-    with pipeline_call(enabled[pipe]):
+    with pipeline_call(enabled[pipe], guidance_of(hooks.plain_class(pipe).__call__, (pipe, *args), kwargs)):
         return method(*args, **kwargs)
 
 
@@ -161,6 +179,21 @@ def _step_scheduler(method: Method, scheduler: Any, args: Args, kwargs: Kwargs) 
     for session in reversed(_sessions_on(scheduler)):
         method = functools.partial(session.on_scheduler_step, method)
     return method(*args, **kwargs)
+
+
+def _copy_scheduler(method: Method, scheduler: Any, args: Args, kwargs: Kwargs) -> Any:
+    (memo,) = args
+    twin = memo[id(scheduler)] = copy.copy(scheduler)
+    vars(twin).update(copy.deepcopy(vars(scheduler), memo))
+    for session in _sessions_on(scheduler):
+        if session.models:
+            _watch_follower(session, twin)
+    return twin
+
+
+def _step_follower(method: Method, scheduler: Any, args: Args, kwargs: Kwargs) -> Any:
+    session = next((each for each in caller.current().sessions if scheduler in each.followers), None)
+    return session.on_follower_step(method, scheduler, args, kwargs) if session else method(*args, **kwargs)
 
 
 def _sessions_on(scheduler: Any) -> list[Session]:

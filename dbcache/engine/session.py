@@ -9,6 +9,7 @@ from dbcache.adapters.schedulers import Schedule
 from dbcache.engine import caller
 from dbcache.engine.request import Request
 from dbcache.engine.steps import Clock, SchedulerSteps, StepSource
+from dbcache.forecast.corrector import Corrector
 from dbcache.hooks import Args, Kwargs, Method
 from dbcache.stats import Stats, logger
 
@@ -37,6 +38,7 @@ class Session:
         self.stray_calls = 0
         self.hooks = ExitStack()  # those that last no longer than the session
         self.watched: list[Any] = []  # the schedulers among them
+        self.followers: dict[Any, Corrector | None] = {}  # by scheduler; they may step after the request's end
         self._unreported: Stats | None = None
         caller.enter(self)
 
@@ -77,7 +79,7 @@ class Session:
         self._report()
         # The caller keeps a closed session for its stats, so it must let go of all else.
         self.hooks.close()
-        self.is_open, self.source, self.models, self.watched = False, StepSource(), (), []
+        self.is_open, self.source, self.models, self.watched, self.followers = False, StepSource(), (), [], {}
 
     def on_model_call(
         self, method: Method, model: nn.Module, args: Args, kwargs: Kwargs, timestep: Tensor | None
@@ -97,6 +99,12 @@ class Session:
         result = self.request.on_scheduler_step(method, args, kwargs) if self.request else method(*args, **kwargs)
         source.after_step(self, args[1] if len(args) > 1 else kwargs.get("timestep"))
         return result
+
+    def on_follower_step(self, method: Method, scheduler: Any, args: Args, kwargs: Kwargs) -> Any:
+        follower, leader = self.followers[scheduler], self.request.corrector if self.request else None
+        if leader is not None and (follower is None or follower.leader is not leader):
+            follower = self.followers[scheduler] = leader.follower(scheduler)
+        return follower.step(method, args, kwargs) if follower else method(*args, **kwargs)
 
     def count_stray_call(self) -> None:
         """A few calls outside any request are a server's warm-up. More are a loop that we fail to see."""

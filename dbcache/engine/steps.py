@@ -109,8 +109,9 @@ class CountedSteps(StepSource):
 class SchedulerSteps(StepSource):
     """New timesteps begin a request, and `scheduler.step` ends a step. Guidance and Heun change no count here."""
 
-    def __init__(self, find: Callable[[], Any], pipe: Any = None, boundary: float | None = None) -> None:
-        self.find, self._pipe, self._boundary = find, pipe, boundary
+    def __init__(self, find: Callable[[], Any], pipe: Any = None, told: Schedule | None = None) -> None:
+        """`told` has what the caller said of its requests, which no scheduler shows."""
+        self.find, self._pipe, self._told = find, pipe, told or Schedule(0)
         # Those of the latest request. A pipeline's present ones are left from its last call.
         self._timesteps: Any = None if pipe is None else getattr(find(), "timesteps", None)
         self._stepped = False  # whether the scheduler has stepped in this request
@@ -151,7 +152,7 @@ class SchedulerSteps(StepSource):
 
     def _begin(self, session: "Session", timestep: Tensor | None, begin: int | None) -> None:
         self._opening, self._stepped = None, False
-        session.begin(schedulers.read_schedule(self.scheduler, begin, self._pipe, self._boundary))
+        session.begin(schedulers.read_schedule(self.scheduler, begin, self._pipe, self._told))
         self._timesteps, self._timestep = getattr(self.scheduler, "timesteps", None), timestep
         if self._pipe is not None and session.request is not None and timestep is not None:
             self._opening = timestep, session.request.schedule.begin

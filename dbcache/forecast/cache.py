@@ -11,10 +11,12 @@ from dbcache.adapters.experts import Call, Expert, Record
 from dbcache.adapters.tensors import map_tensors, tensors_of
 from dbcache.config import DBCacheConfig
 from dbcache.forecast.corrector import Corrector
+from dbcache.forecast.plan import best_plan
 from dbcache.hooks import Method
+from dbcache.masks import fit_mask
 from dbcache.stats import Note, Reason, Verdict
 
-FEWEST_STEPS = 4  # with fewer, even a distilled model gives no picture
+FEWEST_STEPS = 3  # with fewer, the picture is poor even from a distilled model
 
 
 class StepCache:
@@ -27,25 +29,24 @@ class StepCache:
         record: Record,
         note: Callable[[Note], None],
     ) -> None:
-        assert config.speedup is not None
-        self._speedup, self._corrector, self._ranks = config.speedup, corrector, ranks
+        self._speedup, self._warmup, self._corrector, self._ranks = (
+            config.speedup,
+            config.forced_steps,
+            corrector,
+            ranks,
+        )
         self._record, self._note = record, note
         self._outputs: dict[tuple[str, str], tuple[object, Any]] = {}  # by expert and branch: signature, output
         self._computed: list[int] = []
         self._unseen = {expert.name for expert in experts}
         self._blocks_run = self._blocks_total = self._total_before_step = 0
-        steps = corrector.schedule.steps
-        self._fewest = min(steps, FEWEST_STEPS)
-        affordable = math.floor(steps / self._speedup + 1e-9)
-        self._pilot = corrector.pilot  # the one that made the plan
-        self.plan = self._pilot.plan(max(affordable - self._reserve(), self._fewest), (), 0)
-        if affordable < self._fewest:
-            text = (
-                f"{steps} steps cannot bear speedup={self._speedup:g}: at least {self._fewest} are computed, which "
-                f"gives {steps / self._fewest:.3g}x"
-            )
-            note(Note("too_few_steps", text))
-            self._speedup = steps / self._fewest
+        self._made_for: object = None  # the prior of the present plan
+        schedule = corrector.schedule
+        pinned = fit_mask(config.plan, schedule.steps, schedule.order, "plan")
+        self._plan = [step for step, computes in enumerate(pinned) if computes] or [0]  # the rest follows step 0
+        if self._speedup is not None and schedule.steps / self._speedup + 1e-9 < min(FEWEST_STEPS, schedule.steps):
+            text = f"{schedule.steps} steps cannot bear speedup={self._speedup:g}: expect a poor picture"
+            note(Note("too_few_steps", f"{text} from fewer than {FEWEST_STEPS} computed steps"))
 
     @property
     def nbytes(self) -> int:
@@ -53,10 +54,10 @@ class StepCache:
 
     def on_model_call(self, call: Call, run: Method) -> Any:
         step, expert = call.step, call.expert
-        if call.opens_step:
-            self._replan(step)
+        if call.opens_step and self._speedup is not None:
+            self._replan(step, self._speedup)
         stand_in = self._stand_in(call)
-        due = step in self.plan if call.opens_step else self._computed[-1:] == [step]
+        due = step in self._plan if call.opens_step else self._computed[-1:] == [step]
         if not due and stand_in is not None:
             self._blocks_total += expert.size
             self._record(call, expert.name, Verdict(True, Reason.PLAN), 0, expert.size)
@@ -86,7 +87,11 @@ class StepCache:
 
     def close(self, *, completed: bool) -> None:
         self._outputs.clear()
-        if completed and self._blocks_run < self._blocks_total < self._blocks_run * self._speedup - 1e-6:
+        if self._speedup is None or not completed:
+            return
+        if self._computed[: self._warmup] != list(range(min(self._warmup, self._corrector.schedule.steps))):
+            self._note(Note("warmup_cut", f"warmup={self._warmup} was cut short, to hold speedup={self._speedup:g}"))
+        if self._blocks_total < self._blocks_run * self._speedup - 1e-6:
             text = f"speedup={self._speedup:g} was missed, because calls that could not be foreseen had to compute"
             self._note(Note("speedup_missed", text))
 
@@ -96,22 +101,22 @@ class StepCache:
         others = (kept for (expert, _), kept in self._outputs.items() if expert == call.expert.name)
         return next((output for signature, output in ([own] if own else others) if signature == call.signature), None)
 
-    def _reserve(self) -> int:
-        """A step for each expert still to come, where the pipeline doesn't tell when."""
-        if self._corrector.schedule.boundary is not None:
-            return 0
-        return len(self._unseen) - (not self._computed)
-
-    def _replan(self, step: int) -> None:
-        """Plan the rest anew if more is known of the model, or if steps cost other than was thought."""
-        left = self._corrector.schedule.steps - step
+    def _replan(self, step: int, speedup: float) -> None:
+        """After the first step, plan the rest. Plan anew if the expert, or a step's cost, changes unforeseen."""
+        corrector = self._corrector
+        steps, prior = corrector.schedule.steps, corrector.prior
         cost, self._total_before_step = self._blocks_total - self._total_before_step, self._blocks_total
-        if cost == 0:
+        if cost == 0 or not self._computed:
             return
-        unspent = (self._blocks_total + left * cost) / self._speedup - self._blocks_run
-        affordable = math.floor(unspent / cost + 1e-9) - self._reserve()
-        more = min(max(affordable, self._fewest - len(self._computed), 0), left)
-        if more != sum(planned >= step for planned in self.plan) or self._pilot is not self._corrector.pilot:
-            self._pilot = self._corrector.pilot
-            plan = self._pilot.plan(len(self._computed) + more, tuple(self._computed), step)
-            self.plan = next(iter(self._ranks.gather(plan).values()))  # processors may round differently
+        unspent = (self._blocks_total + (steps - step) * cost) / speedup - self._blocks_run
+        reserve = len(self._unseen) if corrector.schedule.boundary is None else 0  # each expert's first step computes
+        count = min(max(math.floor(unspent / cost + 1e-9) - reserve, 0), steps - step)
+        if count == sum(planned >= step for planned in self._plan) and prior is self._made_for:
+            return
+        required = [prior.switch or 0, *range(self._warmup)]  # the most needed first
+        if corrector.solver is None or corrector.solver.weight is None:
+            required.append(steps - 1)  # without payback, nothing else mends the last gap
+        if corrector.schedule.order == 2:
+            required += [steps - 1, steps - 2]  # Heun's last correction is a large one
+        plan = best_plan(prior, self._computed[-1], step, count, required)
+        self._plan, self._made_for = next(iter(self._ranks.gather(plan).values())), prior  # ranks may differ in size

@@ -1,167 +1,198 @@
-"""Corrector the scheduler: once a step has been skipped, each next sample is our estimate of the uncached one.
+"""The corrector wraps `scheduler.step`: it feeds the real scheduler the forecast, and adds the payback to its result.
 
-This works on what the scheduler is given, after guidance, so the number of branches and their scales don't matter.
+It sees what the scheduler is given, after guidance, so the number of branches and their scales don't matter.
 """
 
-from collections.abc import Callable
-from itertools import zip_longest
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from dbcache.adapters import probing
+from dbcache.adapters import solver
 from dbcache.adapters.distributed import SyncGroup
 from dbcache.adapters.schedulers import Schedule
-from dbcache.adapters.solver import Array, typical_sampler
-from dbcache.config.profile import Profile
-from dbcache.forecast.course import DEPTH, Course, Mix, Past, extrapolation
-from dbcache.forecast.gauge import Gauge
-from dbcache.forecast.pilot import Pilot, assumed_course, assumed_pilot, profiled_pilot
-from dbcache.forecast.response import with_fresh_noise
+from dbcache.config import DBCacheConfig, Profile
+from dbcache.forecast.correction import STALE_COPY, STALE_HEAD, Correction, estimate_error
+from dbcache.forecast.prior import Prior
 from dbcache.hooks import Args, Kwargs, Method
-from dbcache.kernels import combine
 from dbcache.stats import Note
 
-_UNKNOWN = Note(
-    "unknown_scheduler",
-    "no known scheduler steps this loop, so skipped steps are plain reuse, with no payback",
-    warns=False,
-)
-_STOCHASTIC = Note(
-    "stochastic_scheduler",
-    "the scheduler adds noise, so skipped steps reuse the last prediction, with no payback",
-    warns=False,
-)
-_CLIPPING = Note(
-    "clipping_scheduler",
-    "the scheduler clips or thresholds, so skipped steps are extrapolated, with no payback",
-    warns=False,
-)
-_UNEXPECTED = Note(
-    "unforeseen_loop",
-    "the loop uses its scheduler in an unforeseen way, so the remaining skipped steps are plain reuse",
-    warns=False,
-)
-_DISTANT = Note(
-    "profile_schedule",
-    "the profile is from a schedule far from this one, so the picture may suffer: calibrate on this one",
-)
+_UNKNOWN = "no known scheduler steps this loop, so skipped steps are plain reuse, with no payback"
+_UNFORESEEN = "the loop uses a scheduler in an unforeseen way, so its remaining skipped steps are plain reuse"
+_STOCHASTIC = "the scheduler adds noise, so skipped steps get no extrapolation, with no payback"
+_CLIPPING = "the scheduler clips or thresholds, so skipped steps are extrapolated, with no payback"
+_FELL_BACK = "the forecast did not hold at some steps, which fell back on the pipeline's own outputs, or plain reuse"
+_DISTANT = "the profile is from a schedule far from this one, so the picture may suffer: calibrate on this one"
+_OUTDATED = "the profile is of an earlier version, which names the model but no longer steers: calibrate again"
+_KEPT_NOISE = 0.3  # of the noise that a scheduler adds in a gap, the share that x0 does not follow as sigma nears 0
 
 
 class Corrector:
-    def __init__(self, schedule: Schedule, profile: Profile | None, note: Callable[[Note], None]) -> None:
-        self.schedule, self._profile, self._note = schedule, profile, note
-        measured = probing.measure_sampler(schedule)
-        self.sampler = measured or typical_sampler(schedule.steps)
-        self.active = measured is not None
-        self.switch = switch if (switch := schedule.switch()) not in (0, schedule.steps) else None
-        self.computed: list[int] = []
-        self.known: list[Tensor] = []  # in fp32: the sample at the latest computed step, then the latest predictions
-        self._past: Past = ()
-        self._mix: Mix = ()  # that the sample is now
-        self._ahead: Array | None = None  # those that it will be, until another step is computed or the course changes
-        self._on_path = True
-        self._noisy = False
-        self._gauge = Gauge(self.sampler)
-        self.pilot = self._find_pilot()
-        if measured is None:
-            note(_UNKNOWN)
-        elif profile is not None and profile.is_far_from(measured.level.tolist()):
-            note(_DISTANT)
+    def __init__(
+        self,
+        schedule: Schedule,
+        config: DBCacheConfig,
+        skipped: Mapping[int, bool],
+        ranks: SyncGroup,
+        note: Callable[[Note], None],
+    ) -> None:
+        """`skipped` is filled in by the request: for each step so far, whether any of its model calls was."""
+        self.schedule, self._config, self._skipped, self._ranks, self._note = schedule, config, skipped, ranks, note
+        self.solver = solver.measure_solver(schedule)
+        sigma = solver.typical_sigmas(schedule.steps) if self.solver is None else self.solver.sigma
+        self.prior = Prior.of(sigma, switch if (switch := schedule.switch()) not in (0, schedule.steps) else None)
+        self.leader: Corrector | None = None
+        self.guided, self.size = False, 0  # known at the first step
+        self.estimated_error: list[float] | None = None
+        self._step, self._shards, self._on_path = 0, SyncGroup(), True
+        self.correction: Correction | None = None
+        self._held: dict[str, Tensor] = {}  # the last `output`, the sum of the paybacks (`offset`), or the last `x0`
+        if self.solver is None:
+            note(Note("unknown_scheduler", _UNKNOWN, warns=False))
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.known)
+        return sum(
+            each.nbytes for each in [*self._held.values(), *(self.correction.tensors if self.correction else ())]
+        )
 
-    def open_step(self, step: int, ranks: SyncGroup) -> None:
-        """Without a profile, each new prediction tells how rough this request is. That waits for the device."""
-        if self._profile is not None or not self._gauge.is_due(step):
-            return
-        held = self._gauge.roughness
-        # From one expert to the other is no first move, and later ones would show only the noise that is added.
-        telling = self.computed[:2] == [0, 1] and self.switch != 1 and not (held and self._noisy)
-        self._gauge.read(self.known[1:] if telling and self.active else [], self.computed, self.switch, ranks)
-        if held is None:  # the plan stays with this: a lull passes for calm, and a gap planned in one is never mended
-            self.pilot = self._find_pilot()
-        if self._gauge.roughness != held:
-            self._ahead = None
+    def follower(self, scheduler: Any) -> Self:
+        """For another scheduler that steps along with this one, as an audio track's does."""
+        other = type(self)(
+            replace(self.schedule, scheduler=scheduler), self._config, self._skipped, SyncGroup(), self._note
+        )
+        other.leader = self
+        return other
 
     def expert_changes(self, step: int) -> None:
-        if self.switch is None:
-            self.switch = step
-            self.pilot = self._find_pilot()
-            self._ahead = None
+        if self.prior.switch is None:
+            self.prior = replace(self.prior, switch=step)
 
-    def step(self, step: int, computed: bool | None, method: Method, args: Args, kwargs: Kwargs) -> Any:
-        """Handles the scheduler's `step`. `computed` is None if no model was called since the last."""
-        self._gauge.has_news |= bool(computed)
-        if not self.active or torch.is_grad_enabled():
+    def step(self, method: Method, args: Args, kwargs: Kwargs) -> Any:
+        step, self._step = self._step, self._step + 1
+        if self.solver is None or torch.is_grad_enabled():
             return method(*args, **kwargs)
-        arguments = probing.step_arguments(self.schedule.scheduler, args, kwargs)
-        output, sample = arguments["model_output"], arguments["sample"]
-        shape = self.known[0].shape if self.known else sample.shape
-        if computed is None or not (computed or self.known) or not output.shape == sample.shape == shape:
-            self._note(_UNEXPECTED)
-            self.active, self.known = False, []
+        arguments = solver.step_arguments(self.schedule.scheduler, args, kwargs)
+        if step == 0:
+            self._begin(arguments)
+        if not self._can_follow(step, arguments["model_output"], arguments["sample"]):
+            self._note(Note("unforeseen_loop", _UNFORESEEN, warns=False))
+            self.solver = None
+            self.close()
             return method(*args, **kwargs)
-        if computed:
-            self.remember(step, sample, output)
-        self._on_path &= computed
-        self._noisy = self.sampler.stochastic or probing.adds_noise(arguments)
-        if self._noisy or self.sampler.path is None:
-            self._note(_STOCHASTIC if self._noisy else _CLIPPING)
-            if not computed:
-                return method(**arguments | {"model_output": self._forecast_output(step, sample, output)})
-            return method(*args, **kwargs)
-        result = method(*args, **kwargs)  # always, so that the scheduler counts the step
-        return probing.with_sample(result, self._next_sample(step, sample, result[0]))
-
-    def remember(self, step: int, sample: Tensor, output: Tensor) -> None:
-        def fp32() -> Tensor:
-            return torch.empty(
-                sample.shape, dtype=torch.promote_types(sample.dtype, torch.float32), device=sample.device
-            )
-
-        anchor, *predictions = self.known or [fp32()]
-        oldest = predictions.pop(0) if len(predictions) == DEPTH else fp32()
-        to_clean = [float(self.sampler.from_sample[step]), float(self.sampler.from_output[step])]
-        self.known = [combine([sample], [1.0], anchor), *predictions, combine([sample, output], to_clean, oldest)]
-        self.computed.append(step)
-        self._past, self._mix, self._ahead = (*self._past, (step, self._mix)), (), None
-
-    def _next_sample(self, step: int, sample: Tensor, schedulers_own: Tensor) -> Tensor:
-        """A change to the sample, not a new one, so that what the pipeline did to it in between is kept."""
-        if self._ahead is None:
-            self._ahead = self._course.mixes(self._past)
-        before, self._mix = self._mix or (1.0,), tuple(self._ahead[step - self.computed[-1]].tolist())
-        if self._on_path:
-            return schedulers_own  # exact, while nothing has been skipped
-        change = [new - old for new, old in zip_longest(self._mix, before, fillvalue=0.0)]
-        return combine([sample, *self.known], [1.0, *change], torch.empty_like(schedulers_own))
+        result = self._corrected_step(step, method, arguments)
+        if step + 1 == self.schedule.steps:
+            self._conclude(result[0])
+        return result
 
     def close(self) -> None:
-        self.known = []
+        self.correction, self._held = None, {}
 
-    def _find_pilot(self) -> Pilot:
-        if self._profile is not None:
-            return profiled_pilot(self.sampler, self.switch, self._profile)
-        read = self._gauge.roughness
-        return assumed_pilot(self.sampler, self.switch, read.first if read else None)
+    def _begin(self, arguments: dict[str, Any]) -> None:
+        if options := solver.step_options(arguments):
+            self.solver = solver.measure_solver(self.schedule, options)
+        self._shards, self.size = self._ranks.shards_of(arguments["sample"])
+        later = self._config.profile.later if self._config.profile else 1
+        own = Prior.of(self.prior.sigma, self.prior.switch, self.size, self.guided, later)
+        self.prior = own if self.leader is None else replace(own, c=self.leader.prior.c)
+        if self._config.profile is not None and self.leader is None:
+            self._check_profile(self._config.profile)
+        if self.solver is not None and self.solver.weight is None:
+            code, text = ("stochastic", _STOCHASTIC) if self.solver.stochastic else ("clipping", _CLIPPING)
+            self._note(Note(f"{code}_scheduler", text, warns=False))
 
-    @property
-    def _course(self) -> Course:
-        read = self._gauge.roughness
-        return assumed_course(self.sampler, self.switch, read) if read else self.pilot.course
+    def _check_profile(self, profile: Profile) -> None:
+        if profile.is_far_from(self.prior.sigma.tolist()):
+            self._note(Note("profile_schedule", _DISTANT))
+        if profile.version < 3:
+            self._note(Note("profile_outdated", _OUTDATED, warns=False))
+        elif differences := profile.differences(self.size, self.guided, self.schedule.guidance):
+            text = f"the profile was made with {' and '.join(differences)}, so it may not fit: calibrate as you serve"
+            self._note(Note("profile_conditions", text))
 
-    def _forecast_output(self, step: int, sample: Tensor, like: Tensor) -> Tensor:
-        """The output that predicts the clean picture that we expect, from this step's sample."""
-        if self._noisy:  # fresh noise makes each change unlike the last, so no slope is taken
-            terms = [self.known[0], self.known[-1]]
-            of_sample, *weights = with_fresh_noise(self.sampler, self.computed[-1], step)
-        else:
-            terms = self.known[1:]
-            of_sample, weights = 0.0, extrapolation(self._course, self.computed[-len(terms) :], step)
-        of_sample -= float(self.sampler.from_sample[step])
-        scale = 1 / float(self.sampler.from_output[step])
-        return combine([sample, *terms], [scale * weight for weight in (of_sample, *weights)], torch.empty_like(like))
+    def _can_follow(self, step: int, output: Tensor, sample: Tensor) -> bool:
+        in_step = step in self._skipped and len(self._skipped) == step + 1 and (step == 0 or "output" in self._held)
+        return (
+            self.solver is not None
+            and in_step
+            and output.shape == sample.shape == self._held.get("output", sample).shape
+        )
+
+    def _corrected_step(self, step: int, method: Method, arguments: dict[str, Any]) -> Any:
+        """The scheduler runs on the sample less all paybacks, since a multistep solver would undo them."""
+        assert self.solver is not None
+        sample, output = arguments["sample"], arguments["model_output"]
+        of_sample, of_output = float(self.solver.from_sample[step]), float(self.solver.from_output[step])
+        given = (_rows(output) * of_output).add_(_rows(sample), alpha=of_sample)
+        fed, shift = self._v_to_feed(step, given, sample, output)
+        self._on_path &= not self._skipped[step]
+        if self._on_path or (self.solver.weight is None and not self._config.skips_steps):
+            return method(**arguments)
+        change = fed - given
+        if (offset := self._held.get("offset")) is not None and self.solver.scale is not None:
+            scale = float(self.solver.scale[step])
+            change.add_(offset, alpha=of_sample * scale)
+            sample = _plus(sample, offset, -scale)
+        result = method(**arguments | {"sample": sample, "model_output": _plus(output, change, 1 / of_output)})
+        if shift is not None:
+            offset = self._held["offset"] = shift if offset is None else offset.add_(shift)
+        if offset is None or self.solver.scale is None:
+            return result
+        return solver.with_sample(result, _plus(result[0], offset, float(self.solver.scale[step + 1])))
+
+    def _v_to_feed(self, step: int, given: Tensor, sample: Tensor, output: Tensor) -> tuple[Tensor, Tensor | None]:
+        assert self.solver is not None
+        weight, sigma, computed = self.solver.weight, float(self.solver.sigma[step]), not self._skipped[step]
+        last_output, self._held["output"] = self._held.get("output"), output.clone()
+        x = _rows(sample) * float(self.solver.to_x[step]) if self.solver.stochastic else None
+        if x is not None and computed:
+            self._held["x0"] = x - sigma * given
+        if self.correction is None or last_output is None:
+            self.correction = Correction(given, self._square, STALE_COPY if self._config.skips_steps else STALE_HEAD)
+            return given, None
+        if step != self.prior.switch:  # the change from one expert to the next says nothing of either
+            self.correction.observe(given, _rows(output), _rows(last_output), computed=computed)
+        if computed:
+            return self.correction.compute(self.prior, step, given, weight)
+        if x is None:
+            forecast = self.correction.forecast(self.prior, step)
+        else:  # fresh noise makes each move unlike the last, so no slope is taken
+            fresh = x - sigma * self.correction.v - self._held["x0"]
+            forecast = self.correction.v.add(fresh, alpha=_KEPT_NOISE * (1 - sigma) / sigma)
+        return self.correction.skip(given, forecast, 0 if weight is None else float(weight[step])), None
+
+    def _square(self, rows: Tensor) -> Tensor:
+        return self._shards.all_reduce(rows.square().sum(1, keepdim=True))
+
+    def _conclude(self, result: Tensor) -> None:
+        """After the last step: the request's one wait for the device."""
+        correction = self.correction
+        if self.leader is not None:
+            self.close()
+        elif correction is not None and correction.misses and not result.is_meta:
+            columns = [
+                correction.fell_back,
+                self._square(_rows(result)).sqrt(),
+                *(each[2] for each in correction.misses),
+            ]
+            fell_back, size, *misses = np.array(torch.cat(columns, 1).T.tolist())
+            relative = [
+                (a, b, miss / (size + 1e-30)) for (a, b, _), miss in zip(correction.misses, misses, strict=True)
+            ]
+            error = estimate_error(self.prior, relative)
+            profile = self._config.profile
+            self.estimated_error = (profile.error_scale * error**profile.error_power if profile else error).tolist()
+            if fell_back.any() and not self._on_path:
+                self._note(Note("forecast_fell_back", _FELL_BACK, warns=False))
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    return tensor.reshape(len(tensor), -1).to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _plus(tensor: Tensor, rows: Tensor, factor: float) -> Tensor:
+    """`tensor + factor * rows`, in the tensor's shape and dtype, rounded once."""
+    return tensor.add(rows.view(tensor.shape), alpha=factor).to(tensor.dtype)

@@ -35,7 +35,7 @@ def parse_mask(value: Any) -> str:
 
 
 @lru_cache(maxsize=256)
-def fit_mask(mask: str | None, steps: int, order: int = 1) -> tuple[bool, ...]:
+def fit_mask(mask: str | None, steps: int, order: int = 1, name: str = "mask") -> tuple[bool, ...]:
     """One flag for each step of a request, True where it computes. Empty where there is no mask."""
     if mask is None or steps < 1:
         return ()
@@ -52,7 +52,7 @@ def fit_mask(mask: str | None, steps: int, order: int = 1) -> tuple[bool, ...]:
         flags = [digit == "1" for digit in mask]
     else:
         raise ValueError(
-            f"mask has {len(mask)} steps, but the request has {steps}: give one digit for each step, "
+            f"{name} has {len(mask)} steps, but the request has {steps}: give one digit for each step, "
             "or use a preset or bins, which fit any step count"
         )
     return (True, *flags[1:])

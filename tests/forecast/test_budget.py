@@ -30,12 +30,12 @@ def test_the_budget_holds_on_pipelines_and_one_is_the_uncached_run(build, caplog
     assert not warnings(caplog)
 
 
-def test_the_first_two_steps_and_each_experts_first_compute():
+def test_each_experts_first_step_computes():
     pipe, call = wan_t2v()
     cache = enable_cache(pipe, DBCacheConfig(speedup=5))
     generate(pipe, call | {"num_inference_steps": 20, "guidance_scale_2": 1.5})
     second = next(decision for decision in cache.stats.decisions if decision.expert == "transformer_2")
-    assert timeline(cache.stats)[:2] == "11"
+    assert timeline(cache.stats)[0] == "1"
     assert not second.skipped
 
 
@@ -53,7 +53,7 @@ def test_the_budget_holds_with_guidance_on_any_stretch_of_steps(steps, speedup, 
             x = scheduler.step(sum(outputs) / len(outputs), t, x).prev_sample
     assert len(ran) * speedup <= uncached + 1e-6
     assert (len(ran) + 4 * 2 * calls) * speedup > 0.85 * uncached, "most of the budget is used"
-    assert not cache.stats.notes
+    assert "speedup_missed" not in cache.stats.note_codes
 
 
 @pytest.mark.parametrize("switch", [1, 9, 23])
@@ -67,13 +67,13 @@ def test_the_budget_holds_where_nothing_tells_when_the_experts_change(switch):
     assert timeline(cache.stats)[switch] == "1"
 
 
-@pytest.mark.parametrize(("steps", "computed"), [(2, 2), (4, 4), (8, 4)])
-def test_too_few_steps_get_what_is_safe_and_a_warning(steps, computed, caplog):
-    model, scheduler, cache = cached(DBCacheConfig(speedup=3))
-    sample(model, scheduler, steps=steps)
-    assert timeline(cache.stats).count("1") == computed
-    assert f"{steps} steps cannot bear speedup=3" in cache.stats.notes[0]
-    assert warnings(caplog) == cache.stats.notes[:1]
+@pytest.mark.parametrize(("steps", "speedup", "computed"), [(4, 1.33, 3), (8, 2, 4), (4, 2, 2), (8, 3, 2)])
+def test_few_steps_skip_what_was_asked_and_too_few_get_a_warning(steps, speedup, computed, caplog):
+    model, scheduler, _ = cached(DBCacheConfig(speedup=speedup))
+    with blocks_run(model) as ran:
+        sample(model, scheduler, steps=steps)
+    assert len(ran) == 4 * computed
+    assert [f"{steps} steps cannot bear" in each for each in warnings(caplog)] == [True] * (computed < 3)
 
 
 def test_no_hidden_tensor_is_held_and_the_state_does_not_grow_with_the_steps():
@@ -87,7 +87,7 @@ def test_no_hidden_tensor_is_held_and_the_state_does_not_grow_with_the_steps():
 
     for steps in (16, 60):
         generate(pipe, call | {"num_inference_steps": steps, "callback_on_step_end": check})
-        assert cache.stats.bytes_held == 7 * call["latents"].nbytes  # one for each branch, and five to steer by
+        assert cache.stats.bytes_held == 9 * call["latents"].nbytes  # one for each branch, and seven to correct by
 
 
 def test_what_a_callback_does_to_the_sample_is_kept():

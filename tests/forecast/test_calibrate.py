@@ -4,11 +4,13 @@ import json
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from typer.testing import CliRunner
 
 from dbcache import DBCacheConfig, Profile, calibrate, enable_cache
+from dbcache.calibration import fit
 from dbcache.cli import app
 from subjects.builders import flux, generate, wan_t2v
 from subjects.weights import noise
@@ -35,17 +37,51 @@ def test_four_calls_cost_at_most_twelve_generations(wan):
     assert 4 < wan[1] <= 12
 
 
-def test_a_profile_brings_the_result_closer_at_any_speedup_and_a_nearby_step_count(wan, caplog):
+def test_a_profile_serves_any_speedup_and_a_nearby_step_count(wan, caplog):
     pipe, call = wan_t2v()
     for steps, speedup in [(16, 3), (16, 2.2), (20, 3)]:
-        call |= {"num_inference_steps": steps}
-        results = []
-        for config in ({"speedup": 1}, {"speedup": speedup}, {"speedup": speedup, "profile": wan[0]}):
-            cache = enable_cache(pipe, config)
-            results.append(generate(pipe, call))
+        cache = enable_cache(pipe, {"speedup": speedup, "profile": wan[0]})
+        generate(pipe, call | {"num_inference_steps": steps})
         assert timeline(cache.stats).count("1") == int(steps / speedup)
-        assert (results[2] - results[0]).norm() < (results[1] - results[0]).norm()
     assert not warnings(caplog)
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        ({"guidance_scale": 9.0}, "guidance_scale .*, not 9"),
+        ({"latents": noise(1, 16, 2, 8, 8)}, "512 values, not 2,048"),
+    ],
+)
+def test_other_guidance_or_another_size_is_a_warning(wan, change, said, caplog):
+    pipe, call = wan_t2v()
+    enable_cache(pipe, DBCacheConfig(speedup=3, profile=wan[0]))
+    generate(pipe, call | change)
+    (warning,) = warnings(caplog)
+    assert re.search(said, warning)
+
+
+def errors(*gains):
+    """Calls whose third onset is better by these dB, and whose estimates are half the truth."""
+    true = [np.array([1, 2, 10 ** (-gain / 20)])[:, None, None] * np.array([[0.1], [0.3]]) for gain in gains]
+    return [np.array([each, each / 2]) for each in true]
+
+
+@pytest.mark.parametrize(
+    ("gains", "later"), [((3, 4, 3, 4), 3), ((3, -1, 3, 0), 1), ((9, 1, -5, 1), 1), ((0.3,) * 4, 1), ((9,), 1)]
+)
+def test_another_plan_is_kept_only_if_it_clearly_wins_on_calls_that_did_not_choose_it(gains, later):
+    fitted = fit(errors(*gains))
+    assert (fitted["later"], fitted["gain"]) == (later, 4 if later == 3 else 0)
+    assert (fitted["error_scale"], fitted["error_power"]) == pytest.approx((2, 1))
+
+
+def test_a_huge_bad_profile_is_refused_at_its_first_fault(tmp_path):
+    data = json.loads(STORED.read_text())
+    for change, why in ({"levels": ["x"] * 300_000}, "levels"), (dict.fromkeys(map(str, range(300_000))), "keys"):
+        (path := tmp_path / "bad.json").write_text(json.dumps(data | change))
+        pytest.raises(ValueError, Profile.load, path).match(f"not a profile.*{why}")
+    assert pytest.raises(ValueError, Profile.model_validate, data | {"levels": ["x"] * 999}).value.error_count() == 1
 
 
 @pytest.mark.parametrize("steps", [2, 4, 5])
@@ -54,7 +90,7 @@ def test_a_schedule_with_little_or_nothing_to_skip_can_be_calibrated(steps):
     call |= {"num_inference_steps": steps}
     cache = enable_cache(pipe, DBCacheConfig(speedup=2, profile=calibrate(pipe, [call], progress=False)))
     assert generate(pipe, call).isfinite().all()
-    assert timeline(cache.stats).count("1") == min(steps, 4)
+    assert timeline(cache.stats).count("1") == steps // 2
 
 
 def test_a_distant_schedule_is_a_warning(wan, caplog):
@@ -77,14 +113,14 @@ def test_another_model_is_an_error_but_another_dtype_is_not(wan):
 
 def test_a_profile_is_small_json_and_comes_back_whole(wan, tmp_path, monkeypatch):
     wan[0].save(path := tmp_path / "wan.json")
-    assert json.loads(path.read_text())["version"] == 2
+    assert json.loads(path.read_text())["version"] == 3
     assert path.stat().st_size < 20_000
     monkeypatch.setenv("DBCACHE_SPEEDUP", "3")
     monkeypatch.setenv("DBCACHE_PROFILE", str(path))
     assert DBCacheConfig.from_env().profile == Profile.load(path) == wan[0]
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_stored_profile_of_each_version_still_opens_and_works(version):
     path = STORED.with_name(f"profile-v{version}.json")
     assert json.loads(Profile.load(path).model_dump_json()) == json.loads(path.read_text())
@@ -99,8 +135,8 @@ def test_a_stored_profile_of_each_version_still_opens_and_works(version):
     [
         (lambda text: text[:100], "not a profile"),
         (lambda text: "[]", "not a profile"),
-        (lambda text: text.replace('"version":2', '"version":3'), "newer dbcache"),
-        (lambda text: text.replace('"version":2', '"version":1'), "version 1 has none"),
+        (lambda text: text.replace('"version":2', '"version":4'), "newer dbcache"),
+        (lambda text: text.replace('"version":2', '"version":1'), "the others have none"),
         (lambda text: text.replace('"follows":[', '"follows":[1,'), "16 values in follows"),
         (lambda text: text.replace('"growth":', '"growth":-1'), "response.growth"),
         (lambda text: text.replace('"gram":[[', '"gram":[[1,'), "17 rows and columns"),

@@ -1,4 +1,4 @@
-"""Corrector on each kind of scheduler, with a denoiser that is exact for a known distribution."""
+"""The corrector on each kind of scheduler, with a denoiser that is exact for a known distribution."""
 
 from types import SimpleNamespace
 
@@ -8,15 +8,15 @@ import torch
 from torch import nn
 
 from dbcache import DBCacheConfig, enable_cache
-from dbcache.adapters.probing import measure_sampler
 from dbcache.adapters.schedulers import Schedule
+from dbcache.adapters.solver import measure_solver
 from subjects.weights import noise
 from tests.support import timeline
 
 BETAS = {"beta_schedule": "scaled_linear", "beta_start": 0.00085, "beta_end": 0.012}
 FLOW = {"use_flow_sigmas": True, "prediction_type": "flow_prediction", "flow_shift": 3.0}
 V = BETAS | {"prediction_type": "v_prediction"}
-NOISY, CLIPS = "adds noise", "clips"
+NOISY, CLIPS = "stochastic_scheduler", "clipping_scheduler"
 SCHEDULERS = [
     ("FlowMatchEulerDiscrete", {"shift": 3.0}, {}, None),
     ("FlowMatchHeunDiscrete", {"shift": 3.0}, {}, None),
@@ -45,11 +45,11 @@ class Exact(nn.Module):
         self.kind = config.get("prediction_type", "flow_prediction")
         self.shares = None if self.kind == "flow_prediction" else diffusers.DDIMScheduler(**BETAS).alphas_cumprod
 
-    def forward(self, x, timestep):
+    def forward(self, x, timestep, prompt=1.0):
         signal = 1 - timestep / 1000 if self.shares is None else self.shares[timestep].sqrt()
         sigma = 1 - signal if self.shares is None else (1 - signal**2).sqrt()
         variance = (signal * self.spread) ** 2 + sigma**2
-        centre = self.mean * torch.tanh(signal * self.mean * x / variance)
+        centre = prompt * self.mean * torch.tanh(signal * prompt * self.mean * x / variance)
         clean = centre + signal * self.spread**2 / variance * (x - signal * centre)
         epsilon = (x - signal * clean) / sigma
         outputs = {"epsilon": epsilon, "v_prediction": signal * epsilon - sigma * clean}
@@ -79,7 +79,7 @@ def test_it_beats_plain_reuse_of_the_same_steps_and_says_what_it_left_out(name, 
     ours, stats = run(model, scheduler, options), cache.stats
     reuse = run(plain, type(scheduler)(**config), options, timeline(stats))
     assert (ours - reference).norm() < (reuse - reference).norm()
-    assert [limit in note for note in stats.notes] == [True] * bool(limit)
+    assert [code for code in stats.note_codes if code != "forecast_fell_back"] == [limit] * bool(limit)
 
 
 def test_an_unknown_scheduler_gets_plain_reuse():
@@ -101,7 +101,7 @@ def test_measuring_a_scheduler_draws_no_random_numbers_and_leaves_it_as_it_was()
     scheduler = diffusers.FlowMatchEulerDiscreteScheduler(stochastic_sampling=True)
     scheduler.set_timesteps(17)
     state = torch.get_rng_state()
-    assert measure_sampler(Schedule(17, scheduler)).stochastic
+    assert measure_solver(Schedule(17, scheduler)).stochastic
     assert torch.equal(torch.get_rng_state(), state)
     assert scheduler.step_index is None
 
@@ -115,4 +115,4 @@ def test_a_config_may_be_a_plain_object():
         def step(self, model_output, timestep, sample, return_dict=False):
             return (sample - model_output / 8,)
 
-    assert measure_sampler(Schedule(8, Euler())).path is not None
+    assert measure_solver(Schedule(8, Euler())).weight is not None

@@ -1,0 +1,61 @@
+"""How v, the model's output as a flow's velocity, is assumed to move: a Gaussian process. See docs/speedup.md."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from dbcache.adapters.solver import Array
+from dbcache.forecast import constants
+from dbcache.forecast.constants import Constants
+
+LARGE_LATENT = 16 * 64 * 64  # the values of a picture of 512 x 512
+SMALL_LATENT = 3 * 32 * 32  # the smallest that the constants were fitted on
+
+
+@dataclass(frozen=True, eq=False)
+class Prior:
+    sigma: Array
+    switch: int | None  # the second expert's first step
+    c: Constants
+
+    @classmethod
+    def of(
+        cls, sigma: Array, switch: int | None, size: int = LARGE_LATENT, guided: bool = False, later: float = 1
+    ) -> Self:
+        """A larger latent shows its layout through more noise, so it settles it sooner. Guidance does the same."""
+        c = constants.CONSTANTS
+        onset = (
+            later
+            * c.onset
+            * (LARGE_LATENT / min(max(size, SMALL_LATENT), LARGE_LATENT)) ** c.small_latent
+            * (c.guided_onset if guided else 1)
+        )
+        return cls(sigma, switch, c._replace(onset=onset, memory=c.memory * (c.guided_memory if guided else 1)))
+
+    @cached_property
+    def tau(self) -> Array:
+        """The time in which v moves at an even pace: at each step, and at the end.
+
+        Each step adds a little, since a schedule's authors put their steps where their model needs them.
+        """
+        sigma = np.append(self.sigma, 0)
+        by_noise = np.log((1 - sigma + self.c.onset) / (sigma + self.c.tail))
+        return np.asarray(by_noise + np.linspace(0, self.c.by_steps, len(sigma)))
+
+    def variogram(self, first: Sequence[int], second: Sequence[int]) -> Array:
+        """gamma(i, j) = E|v_i - v_j|^2 / 2, if dv/dtau is a Matern process of order 3/2."""
+        i, j = np.array(first)[:, None], np.array(second)[None]
+        u = np.abs(self.tau[i] - self.tau[j]) / self.c.memory
+        smooth = self.c.memory**2 * (2 * u - 3 + (3 + u) * np.exp(-u))
+        other_expert = (i >= (self.switch or 0)) != (j >= (self.switch or 0))
+        return np.asarray(smooth + self.c.jitter**2 * (i != j) + self.c.switch_jump**2 * other_expert)
+
+    def weights(self, computed: Sequence[int], steps: Sequence[int]) -> Array:
+        """A row for each of `steps`: the best guess of v_step - v_last, in the moves between the `computed` steps."""
+        moves = np.diff(np.eye(len(computed)), axis=0)
+        among = moves @ self.variogram(computed, computed) @ moves.T
+        towards = moves @ (self.variogram(computed, steps) - self.variogram(computed, computed[-1:]))
+        return np.asarray(np.linalg.solve(among, towards).T, dtype=np.float64)

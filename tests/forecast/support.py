@@ -1,0 +1,20 @@
+"""Plain reuse, the baseline that the corrector must never fall below."""
+
+from contextlib import contextmanager
+
+import pytest
+
+from dbcache.forecast.corrector import Corrector
+
+
+@contextmanager
+def uncorrected():
+    """Skipped steps return each branch's last output, and the scheduler steps on that as it is."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Corrector, "step", lambda self, method, args, kwargs: method(*args, **kwargs))
+        yield
+
+
+def gain(ours, other, reference):
+    """In dB, by how much `ours` is closer to the reference."""
+    return float(20 * ((other - reference).float().norm() / (ours - reference).float().norm()).log10())
