@@ -9,7 +9,7 @@ FLOORS := $(shell sed -nE 's/^ +"(diffusers|pydantic|torch|transformers)>=([0-9.
 # Tests run in two processes of one thread each: the models are too small to gain from more.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile
 
-.PHONY: demo test lint test-all test-oldest test-sglang bench
+.PHONY: demo test lint test-all test-oldest test-stacks test-sglang bench
 
 demo: $(VENV)/.installed
 	$(BIN)/dbcache demo
@@ -23,13 +23,15 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 
-test-all: test test-oldest
+test-all: test test-oldest test-stacks
 	$(PYTEST) -m slow
 
 test-oldest: $(OLD)/.installed
 	OMP_NUM_THREADS=1 $(OLD)/bin/python -m pytest -q -m "not slow" --ignore tests/blockcache/test_parity.py \
-		tests/engine tests/blockcache tests/hooks tests/config tests/released \
+		tests/engine tests/blockcache tests/hooks tests/config tests/released tests/forecast \
 		tests/adapters/test_private.py tests/adapters/test_offload.py tests/kernels/test_interface.py
+
+test-stacks: test-sglang test-vllm-omni
 
 test-sglang: $(SGLANG)/.installed
 	OMP_NUM_THREADS=1 PYTHONPATH=tests/stacks/sglang/site $(SGLANG)/bin/python -m pytest -q -rP tests/stacks/sglang

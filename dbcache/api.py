@@ -126,7 +126,7 @@ class Cache:
         Args:
             scheduler: The loop's scheduler, or a function that gives it, if the loop may replace it.
             boundary: The timestep below which the second expert takes over. It lets `speedup=` plan for the switch.
-            guidance: The scale of classifier-free guidance. It tells `speedup=` of branches that run on other ranks.
+            guidance: The scale of classifier-free guidance, or just True. It tells of branches on other ranks.
         """
         if (steps is None) == (scheduler is None):
             raise ValueError("cache.request needs either steps=, with cache.step(i) in the loop, or scheduler=")
@@ -138,10 +138,9 @@ class Cache:
         else:
             find = scheduler if callable(scheduler) and not hasattr(scheduler, "step") else lambda: scheduler
             check_scheduler(find())
-            scales = {} if guidance is None else {"guidance_scale": float(guidance)}
-            source = SchedulerSteps(
-                find, told=Schedule(0, boundary=boundary, guidance=scales, guided=(guidance or 1) > 1)
-            )
+            scales = {} if guidance is None or isinstance(guidance, bool) else {"guidance_scale": float(guidance)}
+            guided = guidance is True or (guidance or 1) > 1
+            source = SchedulerSteps(find, told=Schedule(0, boundary=boundary, guidance=scales, guided=guided))
         with routing.scope(self._installation, source) if self._enabled else nullcontext():
             yield
 

@@ -90,6 +90,7 @@ def calibrate(
         profile = dbcache.calibrate(pipe, fitted)
         if is_main():
             profile.save(out)
+            typer.echo(f"Calibration: {profile.finding}.")
         rest = len(texts) - count
         scored = f"{rest} not fitted" if rest else "the first with a new seed (add prompts for a better test)"
         runner.console.print(f"Wrote {out}. Prompts: {count} fitted, and scored on {scored}.", soft_wrap=True)

@@ -24,13 +24,13 @@ def config(
         return key, str(text).strip(), settings[key].origin if key in settings else otherwise
 
     rows = [("setting", "value", "from")]
-    rows += [row(first, name, name, "default") for name in FIELDS if first.speedup is None or name not in RULE]
+    rows += [row(first, name, name, "default") for name in FIELDS if name in first.model_dump()]
     if first.secondary:
         rows += [row(first.for_expert(1), name, SECONDARY + name, "the first expert") for name in RULE]
     name_width, value_width = (max(len(each[column]) for each in rows) for column in (0, 1))
     for name, value, origin in rows:
         print(f"{name:<{name_width}}  {value:<{value_width}}  {origin}")
-    if first.speedup is None and not first.secondary:
+    if not first.skips_steps and not first.secondary:
         print("\nA second expert has the same settings.")
     if first.secondary_has_mask:
         print("\nThe second expert has its own mask setting, in place of the request's.")
@@ -39,6 +39,9 @@ def config(
 
 
 def _describe_mask(config: DBCacheConfig, steps: int) -> str:
+    if config.plan is not None:
+        digits = "".join("01"[flag] for flag in fit_mask(config.plan, steps, name="plan"))
+        return f"Plan for {steps} steps: {digits.count('1')} compute (1), and the others are skipped (0).\n{digits}"
     if config.speedup is not None:
         return f"No mask: the speedup plans the {steps} steps when a request starts."
     if config.mask is None:

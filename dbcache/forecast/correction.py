@@ -67,7 +67,7 @@ class Correction:
         return _mix(self.moves, prior.weights(self.computed, [step])[0], self.v)
 
     def compute(self, prior: Prior, b: int, v: Tensor, weight: Array | None) -> tuple[Tensor, Tensor | None]:
-        """Learn from the computed step `b`. Returns the v to step with, and the shift of the sample that pays back."""
+        """Learn from the computed step `b`. Returns the v to step with, and the shift of x that pays back."""
         a, trust, shift = self.computed[-1], self.trust, None
         move = v - self.v
         moved, missed = self._square(move), self._square(v - self.forecast(prior, b))
@@ -78,7 +78,7 @@ class Correction:
             # Interpolate the gap, now that its end is known, and sum it as the solver would have.
             mix = weight[a + 1 : b] @ (prior.weights(self.computed, range(a + 1, b)) + np.eye(len(self.moves))[-1])
             shift = self._given_sum.lerp(_mix(self.moves, mix, torch.zeros_like(v)), trust) - self._fed_sum
-            # The model saw the sample before that shift. Its x0 stays, so v moves, and with it the gap's end and the shift.
+            # The model saw x before that shift. Its x0 stays, so v moves, and with it the gap's end and the shift.
             gain, lever = 1 / max(float(prior.sigma[b]), 1e-3), min(float(mix[-1]), 0) * trust
             shift /= 1 - gain * lever
             v = v.add(shift, alpha=gain)
@@ -92,7 +92,7 @@ class Correction:
         self._fed_sum.zero_()
         self._skipped_change /= 4  # so that trust returns some steps after a single change
         self.fell_back |= is_smooth * forecast_holds < 0.5
-        self.misses.append((a, b, self._computed_change.lerp(missed, trust).sqrt()))
+        self.misses.append((a, b, missed.sqrt()))
         return v, shift
 
 

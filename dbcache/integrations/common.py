@@ -27,7 +27,7 @@ def own_config() -> DBCacheConfig:
 
 def lay_over(below: DBCacheConfig, above: DBCacheConfig) -> DBCacheConfig:
     """`below`, but for what was given in `above`. A speedup drops the threshold rule's settings, and the reverse."""
-    if above.speedup is not None:
+    if above.skips_steps:
         inherited = {"payback", "enabled", "profile"} & (below.model_fields_set - above.model_fields_set)
         return above.replace(**{name: getattr(below, name) for name in inherited})
     changes: dict[str, Any] = {name: getattr(above, name) for name in above.model_fields_set}

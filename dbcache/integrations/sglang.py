@@ -61,7 +61,7 @@ _SETTING_OF = (
     | dict.fromkeys(("scm_preset", "scm_compute_bins", "scm_cache_bins"), "mask")
     | {"scm_policy": "mask_policy"}
 )
-_ADDED_KEYS = ("speedup", "payback")
+_ADDED_KEYS = ("speedup", "plan", "payback")
 
 logger = logging.getLogger(__name__)
 
@@ -156,7 +156,7 @@ class Plugin:
 
         config = request_config(self._own, stage, batch, self._steps)
         # Ranks that run different guidance branches must agree wherever they steer the latents that they share.
-        steers = config.speedup is not None or config.payback or calibrating
+        steers = config.skips_steps or config.payback or calibrating
         kinds = ["sp", "tp", "cfg"] if steers or stage._cache_dit_joint_cfg_decision() else ["sp", "tp"]
         groups = [_find(f"distributed.parallel_state:get_{kind}_group")() for kind in kinds]
         cache = dbcache.enable_cache(
@@ -167,11 +167,14 @@ class Plugin:
             valid_tokens=valid_tokens(stage.transformer, batch, groups[0].rank_in_group, groups[0].world_size),
         )
         start = ctx.to_kwargs() if calibrating else {}
+        scale = server_args.pipeline_config.get_classifier_free_guidance_scale(batch, batch.guidance_scale)
+        guidance = scale if batch.do_classifier_free_guidance else None
 
         def generate() -> Any:
             for name, value in start.items():
                 setattr(ctx, name, _fresh(value))
-            with _marked_as_cached(stage), cache.request(scheduler=ctx.scheduler, boundary=ctx.boundary_timestep):
+            request = cache.request(scheduler=ctx.scheduler, boundary=ctx.boundary_timestep, guidance=guidance)
+            with _marked_as_cached(stage), request:
                 return loop(stage, ctx, batch, server_args, **more)
 
         return generate() if _is_warmup(batch) else self._service.run(cache, generate)
@@ -184,12 +187,12 @@ def request_config(own: DBCacheConfig, stage: Any, batch: Any, steps: Any) -> DB
         added = {key: params[key] for key in _ADDED_KEYS if key in params}
         params = {key: value for key, value in params.items() if key not in added}
     params = _find("cache.cache_dit_integration:resolve_cache_dit_request_overrides")(params)
-    if params and added.get("speedup") is not None:
+    if params and (clashes := [key for key in ("speedup", "plan") if added.get(key) is not None]):
         raise ValueError(
-            f"dbcache: speedup plans the steps itself, so remove {', '.join(params)} from cache_dit_params"
+            f"dbcache: {clashes[0]} plans the steps itself, so remove {', '.join(params)} from cache_dit_params"
         )
-    config = own.replace(**added, **{"speedup": None} if params and "speedup" not in added else {})
-    if config.speedup is not None:
+    config = own.replace(**({"speedup": None, "plan": None} if params else {}) | added)
+    if config.skips_steps:
         return config
 
     stage._cache_dit_request_overrides = params

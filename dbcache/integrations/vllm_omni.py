@@ -73,7 +73,7 @@ def read_settings(cache_config: Any) -> DBCacheConfig:
 
 def fit_to_experts(config: DBCacheConfig, steps: Sequence[int]) -> dict[str, Any]:
     """The changes that make the threshold rule vLLM-Omni's, for experts that run these numbers of steps."""
-    if config.speedup is not None:
+    if config.skips_steps:
         return {}
     changes: dict[str, Any] = {}
     if config.mask in PRESETS:
@@ -264,9 +264,10 @@ class _CachedForward:
 
     @contextmanager
     def _request(self, steps: Sequence[int], boundary: float | None) -> Iterator[None]:
+        guided = _groups()[2].size() > 1  # other branches run on other ranks
         with (
             self._cache.override(**(fit_to_experts(self._cache.config, steps) if steps else {})),
-            self._cache.request(scheduler=lambda: self._pipeline.scheduler, boundary=boundary),
+            self._cache.request(scheduler=lambda: self._pipeline.scheduler, boundary=boundary, guidance=guided),
         ):
             yield
 
@@ -275,7 +276,7 @@ class _CachedForward:
         adapter = getattr(experts[0], "_cache_dit_adapter_config", None)
         lists = list(adapter.block_forward_patterns) if adapter else None
         tokens, weights, branches = _groups()
-        together = config.speedup is not None or config.payback or self._service.calibrates or self._for_cache_dit
+        together = config.skips_steps or config.payback or self._service.calibrates or self._for_cache_dit
         self._cache = dbcache.enable_cache(
             experts,
             config,
@@ -292,7 +293,7 @@ class _CachedForward:
 
 
 def _suits_cache_dit(config: DBCacheConfig) -> bool:
-    plain_rule = config.enabled and config.speedup is None and not config.payback
+    plain_rule = config.enabled and not config.skips_steps and not config.payback
     return plain_rule and config.mask in (None, *PRESETS) and not config.secondary_has_mask
 
 

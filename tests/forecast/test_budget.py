@@ -9,9 +9,7 @@ from hypothesis import strategies as st
 from dbcache import DBCacheConfig, enable_cache
 from subjects.builders import flux, generate, wan_i2v, wan_t2v, wan_ti2v
 from subjects.weights import noise
-from tests.engine.test_loops import Euler, cached
-from tests.engine.test_requests import WAN_HIDDEN, warnings
-from tests.support import Toy, blocks_run, live_tensors, sample, timeline
+from tests.support import WAN_HIDDEN, Euler, Toy, blocks_run, cached, live_tensors, sample, timeline, warnings
 
 
 @pytest.mark.parametrize("build", [wan_t2v, wan_i2v, wan_ti2v, flux])

@@ -14,8 +14,7 @@ from dbcache.calibration import fit
 from dbcache.cli import app
 from subjects.builders import flux, generate, wan_t2v
 from subjects.weights import noise
-from tests.engine.test_requests import warnings
-from tests.support import ALWAYS, Toy, blocks_run, timeline
+from tests.support import ALWAYS, Toy, blocks_run, timeline, warnings
 
 STORED = Path(__file__).parent / "profile-v2.json"
 

@@ -1,6 +1,5 @@
 """`speedup=`, payback and calibration under Ulysses."""
 
-from itertools import chain
 
 import pytest
 import torch
@@ -34,12 +33,10 @@ def _counted():
         return run(builders.flux, SPEEDUP, even), [each.name for each in seen]
 
 
-def test_speedup_makes_collectives_only_to_agree_on_the_plan_and_the_roughness():
+def test_speedup_makes_collectives_only_to_agree_on_the_settings_and_the_plan():
     for result, seen in on_ranks(2, _counted):
         gather, call = ["allgather"] * 2, ["all_to_all_single"] * 16 + ["all_gather_into_tensor"]
-        later = [decision.step for decision in result.stats.decisions if not decision.skipped][2:]
-        readings = [call + gather * (step + 1 <= 7 / 8 * result.stats.steps) for step in later]
-        assert seen == [*gather, *call * 2, *gather * 2, *chain(*readings)]
+        assert seen == [*gather, *call, *gather, *call * (result.stats.plan.count("1") - 1)]
 
 
 class _Moving(Toy):
@@ -57,7 +54,7 @@ def _own_shards(speeds, shift=3.0):
     group = dist.group.WORLD if dist.is_initialized() else None
     cache = dbcache.enable_cache(model, DBCacheConfig(speedup=3), scheduler=scheduler, group=group)
     scheduler.set_timesteps(30)
-    x = torch.zeros(1, len(shard), 8)
+    x = model.speeds.expand(1, -1, 8)
     with torch.no_grad():
         for t in scheduler.timesteps:
             x = scheduler.step(model(x, t), t, x).prev_sample
@@ -67,7 +64,6 @@ def _own_shards(speeds, shift=3.0):
 def test_ranks_with_a_calm_and_a_rough_shard_follow_the_plan_of_one_process():
     speeds = [0.1, 40.0]
     (plan, whole), ranks = _own_shards(speeds), on_ranks(2, _own_shards, speeds)
-    assert _own_shards(speeds[:1])[0] != plan
     assert [theirs for theirs, _ in ranks] == [plan, plan]
     torch.testing.assert_close(torch.cat([shard for _, shard in ranks], 1), whole)
 

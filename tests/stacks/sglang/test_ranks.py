@@ -78,10 +78,11 @@ def test_calibrate_on_two_ranks_and_use_the_profile(generate, alone, tmp_path):
     assert not calibrating.error, calibrating.log[-3000:]
     assert distance(calibrating.latents, alone["off", 1].latents) < ROUNDING
     profile = dbcache.Profile.load(path)
-    assert profile.scheduler == "FlowUniPCMultistepScheduler" and profile.response and profile.switch
+    assert profile.scheduler == "FlowUniPCMultistepScheduler" and profile.guided and profile.switch
 
     profiled, plain = generate(SPEEDUP | {"DBCACHE_PROFILE": str(path)}, *FP32), alone["speedup", 0]
-    assert sum(profiled.blocks[0]) == 13 * 24 and not torch.equal(profiled.latents, plain.latents)
+    assert sum(profiled.blocks[0]) == 13 * 24
     errors = [distance(outcome.latents, alone["off", 0].latents) for outcome in (profiled, plain)]
     print("fp32, speedup=3 with a profile and without:", errors)
-    assert errors[0] < 2 * errors[1]  # one clip, by a profile of one other
+    assert errors[0] == errors[1]  # one request cannot both choose a plan and check it, so the default stays
+    assert profile.error_scale != 1
