@@ -18,7 +18,7 @@ VALUES = 16 * 128 * 128
 COUNTS = (16, *(48 * 4**level for level in range(7)))  # of each octave, the coarsest first
 SIZES = tuple(min(count, 384) for count in COUNTS)
 GROUP, COMPONENTS, PARENTS = 4, 8, 16
-# `published` is fitted to the published figures: see `python -m benchmarks.replicas`.
+# `published` is fitted to the published figures: see `make bench PARTS=replicas`.
 KINDS = {
     "published": {"width": 0.2, "inherited": 0.7, "gain": 1.65, "jitter": 0.03},
     "rougher": {"width": 0.15, "inherited": 0.7, "gain": 1.8, "jitter": 0.04},
@@ -100,16 +100,23 @@ class ReplicaPipeline:
     @torch.no_grad()
     def __call__(self, seed=0, samples=8, num_inference_steps=50, guidance_scale=1.0):
         x = self.transformer.noise(samples, seed)[:, None].repeat(1, self.copies, 1)
-        if isinstance(self.scheduler, FlowMatchEulerDiscreteScheduler):  # as FLUX's pipeline spaces them
-            self.scheduler.set_timesteps(sigmas=np.linspace(1, 1 / num_inference_steps, num_inference_steps))
-        else:
-            self.scheduler.set_timesteps(num_inference_steps)
-        for t in self.scheduler.timesteps:
-            velocity = self.transformer(x, t)
-            if guidance_scale != 1:
-                velocity = self.transformer(x, t, prompted=False).lerp(velocity, guidance_scale)
+        for t in self.set_timesteps(num_inference_steps).timesteps:
+            velocity = self.velocity(x, t, guidance_scale)
             x = self.scheduler.step(velocity, t, x).prev_sample
         return x
+
+    def set_timesteps(self, steps):
+        if isinstance(self.scheduler, FlowMatchEulerDiscreteScheduler):  # as FLUX's pipeline spaces them
+            self.scheduler.set_timesteps(sigmas=np.linspace(1, 1 / steps, steps))
+        else:
+            self.scheduler.set_timesteps(steps)
+        return self.scheduler
+
+    def velocity(self, x, t, guidance_scale):
+        prompted = self.transformer(x, t)
+        return (
+            prompted if guidance_scale == 1 else self.transformer(x, t, prompted=False).lerp(prompted, guidance_scale)
+        )
 
     def psnr(self, result, reference):
         return self.transformer.psnr(result[:, 0], reference[:, 0])

@@ -22,12 +22,11 @@ from dbcache.stats import Note
 
 _UNKNOWN = "no known scheduler steps this loop, so skipped steps are plain reuse, with no payback"
 _UNFORESEEN = "the loop uses a scheduler in an unforeseen way, so its remaining skipped steps are plain reuse"
-_STOCHASTIC = "the scheduler adds noise, so skipped steps get no extrapolation, with no payback"
+_STOCHASTIC = "the scheduler adds noise, so skipped steps are plain reuse, with no payback"
 _CLIPPING = "the scheduler clips or thresholds, so skipped steps are extrapolated, with no payback"
 _FELL_BACK = "the forecast did not hold at some steps, which fell back on the pipeline's own outputs, or plain reuse"
 _DISTANT = "the profile is from a schedule far from this one, so the picture may suffer: calibrate on this one"
 _OUTDATED = "the profile is of an earlier version, which names the model but no longer steers: calibrate again"
-_KEPT_NOISE = 0.3  # of the noise that a scheduler adds in a gap, the share that x0 does not follow as sigma nears 0
 
 
 class Corrector:
@@ -49,7 +48,7 @@ class Corrector:
         self.estimated_error: list[float] | None = None
         self._step, self._shards, self._on_path = 0, SyncGroup(), True
         self.correction: Correction | None = None
-        self._held: dict[str, Tensor] = {}  # the last `output`, the sum of the paybacks (`offset`), or the last `x0`
+        self._held: dict[str, Tensor] = {}  # the last `output`, and the sum of the paybacks (`offset`)
         if self.solver is None:
             note(Note("unknown_scheduler", _UNKNOWN, warns=False))
 
@@ -58,6 +57,13 @@ class Corrector:
         return sum(
             each.nbytes for each in [*self._held.values(), *(self.correction.tensors if self.correction else ())]
         )
+
+    @property
+    def _corrects(self) -> bool:
+        """Fresh noise defeats a forecast. Under clipping it beats a copied output, but not the block cache's."""
+        if self.solver is None or self.solver.stochastic:
+            return False
+        return self.solver.weight is not None or self._config.skips_steps
 
     def follower(self, scheduler: Any) -> Self:
         """For another scheduler that steps along with this one, as an audio track's does."""
@@ -127,9 +133,9 @@ class Corrector:
         sample, output = arguments["sample"], arguments["model_output"]
         of_sample, of_output = float(self.solver.from_sample[step]), float(self.solver.from_output[step])
         given = (_rows(output) * of_output).add_(_rows(sample), alpha=of_sample)
-        fed, shift = self._v_to_feed(step, given, sample, output)
+        fed, shift = self._v_to_feed(step, given, output)
         self._on_path &= not self._skipped[step]
-        if self._on_path or (self.solver.weight is None and not self._config.skips_steps):
+        if self._on_path or not self._corrects:
             return method(**arguments)
         change = fed - given
         if (offset := self._held.get("offset")) is not None and self.solver.scale is not None:
@@ -143,13 +149,10 @@ class Corrector:
             return result
         return solver.with_sample(result, _plus(result[0], offset, float(self.solver.scale[step + 1])))
 
-    def _v_to_feed(self, step: int, given: Tensor, sample: Tensor, output: Tensor) -> tuple[Tensor, Tensor | None]:
+    def _v_to_feed(self, step: int, given: Tensor, output: Tensor) -> tuple[Tensor, Tensor | None]:
         assert self.solver is not None
-        weight, sigma, computed = self.solver.weight, float(self.solver.sigma[step]), not self._skipped[step]
+        weight, computed = self.solver.weight, not self._skipped[step]
         last_output, self._held["output"] = self._held.get("output"), output.clone()
-        x = _rows(sample) * float(self.solver.to_x[step]) if self.solver.stochastic else None
-        if x is not None and computed:
-            self._held["x0"] = x - sigma * given
         if self.correction is None or last_output is None:
             self.correction = Correction(given, self._square, STALE_COPY if self._config.skips_steps else STALE_HEAD)
             return given, None
@@ -157,11 +160,7 @@ class Corrector:
             self.correction.observe(given, _rows(output), _rows(last_output), computed=computed)
         if computed:
             return self.correction.compute(self.prior, step, given, weight)
-        if x is None:
-            forecast = self.correction.forecast(self.prior, step)
-        else:  # fresh noise makes each move unlike the last, so no slope is taken
-            fresh = x - sigma * self.correction.v - self._held["x0"]
-            forecast = self.correction.v.add(fresh, alpha=_KEPT_NOISE * (1 - sigma) / sigma)
+        forecast = self.correction.forecast(self.prior, step)
         return self.correction.skip(given, forecast, 0 if weight is None else float(weight[step])), None
 
     def _square(self, rows: Tensor) -> Tensor:
@@ -185,7 +184,7 @@ class Corrector:
             error = estimate_error(self.prior, relative)
             profile = self._config.profile
             self.estimated_error = (profile.error_scale * error**profile.error_power if profile else error).tolist()
-            if fell_back.any() and not self._on_path:
+            if fell_back.any() and self._corrects and not self._on_path:
                 self._note(Note("forecast_fell_back", _FELL_BACK, warns=False))
 
 

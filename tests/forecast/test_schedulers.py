@@ -78,7 +78,7 @@ def test_it_beats_plain_reuse_of_the_same_steps_and_says_what_it_left_out(name, 
     cache = enable_cache(model, DBCacheConfig(speedup=speedup), scheduler=scheduler)
     ours, stats = run(model, scheduler, options), cache.stats
     reuse = run(plain, type(scheduler)(**config), options, timeline(stats))
-    assert (ours - reference).norm() < (reuse - reference).norm()
+    assert torch.equal(ours, reuse) if limit == NOISY else (ours - reference).norm() < (reuse - reference).norm()
     assert [code for code in stats.note_codes if code != "forecast_fell_back"] == [limit] * bool(limit)
 
 

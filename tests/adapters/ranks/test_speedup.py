@@ -1,6 +1,5 @@
 """`speedup=`, payback and calibration under Ulysses."""
 
-
 import pytest
 import torch
 import torch.distributed as dist
