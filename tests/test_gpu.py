@@ -1,10 +1,6 @@
 """What only a GPU can show. The kernels' arithmetic on a GPU is in tests/kernels/test_forms.py."""
 
 import gc
-import traceback
-import warnings
-from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,7 +9,8 @@ import torch.distributed as dist
 import dbcache
 from dbcache import DBCacheConfig, disable_cache, enable_cache
 from dbcache.kernels import combine, probe
-from subjects.builders import flux, generate, wan_t2v
+from subjects.builders import STEPS, flux, generate, wan_t2v
+from subjects.waits import waits_by_step
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
@@ -118,29 +115,6 @@ def skips(cache):
     return [decision.skipped for decision in cache.stats.decisions]
 
 
-@contextmanager
-def waits_for_each_call(pipe):
-    """Count, for each call of a model, the waits for the device that dbcache's own code causes."""
-    counts = [0]
-    ours, torchs = (str(Path(package.__file__).parent) for package in (dbcache, torch))
-
-    def count(message, *details):
-        files = [frame.filename for frame in traceback.extract_stack()[:-1]]
-        caller = [file for file in files if not file.startswith(torchs) and "warnings.py" not in file][-1]
-        counts[-1] += "synchronizing" in str(message) and caller.startswith(ours)
-
-    for model in experts(pipe):
-        model.register_forward_hook(lambda *_: counts.append(0))
-    with warnings.catch_warnings():
-        warnings.simplefilter("always")
-        warnings.showwarning = count
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            yield counts
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-
-
 @both_families
 def test_threshold_zero_equals_the_uncached_pipeline(builder):
     pipe, call = on_gpu(builder)
@@ -167,15 +141,15 @@ def test_the_gpu_decides_as_the_cpu_does(builder, forecast, monkeypatch):
 
 @both_families
 @pytest.mark.parametrize("policy", ["dynamic", "static"])
-@pytest.mark.parametrize("forecast", ["reuse", "taylor"])
-def test_only_a_probe_waits_for_the_device_and_only_once(builder, policy, forecast):
+@pytest.mark.parametrize("more", [{}, {"forecast": "taylor"}, {"payback": True}], ids=["reuse", "taylor", "payback"])
+def test_only_a_probe_waits_for_the_device_and_only_once(builder, policy, more):
     pipe, call = on_gpu(builder)
-    cache = enable_cache(pipe, SKIPPING.replace(mask="110010110001", mask_policy=policy, forecast=forecast))
-    with waits_for_each_call(pipe) as waits:
-        generate(pipe, call)
-    probed = [int(decision.difference is not None) for decision in cache.stats.decisions]
-    assert any(skips(cache)) and any(probed) == (policy == "dynamic")
-    assert waits == [*probed, 0]
+    cache = enable_cache(pipe, SKIPPING.replace(mask="110010110001", mask_policy=policy, **more))
+    _, waits = waits_by_step(pipe, call)
+    probed = [decision.step for decision in cache.stats.decisions if decision.difference is not None]
+    assert any(skips(cache)) and bool(probed) == (policy == "dynamic")
+    waits[-1] -= "payback" in more  # it reads the estimated error after the last step
+    assert waits == [probed.count(step) for step in range(STEPS)]
 
 
 @both_families
@@ -184,25 +158,26 @@ def test_only_a_probe_waits_for_the_device_and_only_once(builder, policy, foreca
 )
 def test_the_gpu_steers_as_the_cpu_does(builder, config, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    results, decisions = [], []
+    results, decisions, errors = [], [], []
     for pipe, call in (builder(), on_gpu(builder, torch.float32)):
         cache = enable_cache(pipe, config)
         results.append(generate(pipe, call).cpu())
         decisions.append(skips(cache))
-        assert not cache.stats.notes
+        errors.append(cache.stats.estimated_error)
+        assert set(cache.stats.note_codes) <= {"forecast_fell_back"}
     assert decisions[0] == decisions[1] and any(decisions[0])
+    assert errors[1] == pytest.approx(errors[0], rel=0.05)
     torch.testing.assert_close(results[1], results[0], rtol=1e-2, atol=1e-2)
 
 
 @both_families
-def test_a_calibrated_speedup_in_bf16_is_close_and_waits_only_when_it_plans(builder):
+def test_a_calibrated_speedup_in_bf16_is_close_and_waits_only_after_the_last_step(builder):
     pipe, call = on_gpu(builder)
     expected = generate(pipe, call).float()
     cache = enable_cache(pipe, DBCacheConfig(speedup=2, profile=dbcache.calibrate(pipe, [call])))
-    with waits_for_each_call(pipe) as waits:
-        result = generate(pipe, call).float()
-    assert any(skips(cache)) and not any(waits[1:])
-    assert (result - expected).norm() < 0.05 * expected.norm()
+    assert waits_by_step(pipe, call)[1] == [0] * (STEPS - 1) + [1]  # for the estimated error
+    assert any(skips(cache)) and cache.stats.estimated_error
+    assert (generate(pipe, call).float() - expected).norm() < 0.05 * expected.norm()
 
 
 @both_families
