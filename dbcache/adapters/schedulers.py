@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 _TIMESTEP_NAMES = ("timestep", "timesteps", "t", "time")
@@ -58,7 +59,7 @@ def _lists_its_end(scheduler: Any) -> bool:
     """Whether the last timestep is where the loop arrives, as in SCM. PNDM lists one more too, but as a repeat."""
     timesteps, asked = scheduler.timesteps, getattr(scheduler, "num_inference_steps", None)
     one_more: bool = asked == len(timesteps) - 1 and getattr(scheduler, "order", 1) == 1
-    return one_more and len(set(map(float, timesteps))) == len(timesteps)
+    return one_more and len(set(torch.as_tensor(timesteps).tolist())) == len(timesteps)
 
 
 def timestep_of(inputs: Mapping[str, Tensor]) -> Tensor | None:

@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -52,8 +53,9 @@ def measure_solver(schedule: Schedule, options: Mapping[str, Any] = {}) -> Linea
     if key not in _measured:
         if len(_measured) >= _MOST_REMEMBERED:
             _measured.clear()
+        on_cpu = nullcontext() if torch.empty(0).is_cpu else torch.device("cpu")  # the latter doubles the time
         try:
-            with torch.device("cpu"), torch.autocast("cpu", enabled=False), np.errstate(all="raise", under="ignore"):
+            with on_cpu, torch.autocast("cpu", enabled=False), np.errstate(all="raise", under="ignore"):
                 _measured[key] = _measure(schedule, options)
         except Exception:  # whatever a foreign scheduler raises, it means that the trial doesn't suit it
             _measured[key] = None
