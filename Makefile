@@ -9,7 +9,7 @@ FLOORS := $(shell sed -nE 's/^ +"(diffusers|pydantic|torch|transformers)>=([0-9.
 # Tests run in two processes of one thread each: the models are too small to gain from more.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile
 
-.PHONY: demo test lint test-all test-oldest test-stacks test-sglang bench
+.PHONY: demo test lint test-all test-oldest test-stacks test-sglang bench gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/dbcache demo
@@ -39,6 +39,10 @@ test-sglang: $(SGLANG)/.installed
 # Rewrites the docs' figures. `make bench PARTS=speedup` runs one part: see benchmarks/__main__.py.
 bench: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks $(PARTS)
+
+# The GPU tests, and the targets for speed on full-size models. Without a GPU it runs small, and judges what it can.
+gpu: $(VENV)/.installed-dev
+	$(BIN)/python -m benchmarks.gpu
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	@echo "Installing into $(VENV). The first time takes a few minutes, mostly for torch."

@@ -79,10 +79,10 @@ class Contender:
         self.pipe(**self.call, generator=torch.Generator().manual_seed(0))
 
 
-def wide_wan(heads=40, blocks=8):
+def wide_wan(heads=40, blocks=8, **config):
     """Blocks of Wan2.2 A14B's size with random weights, at 480p and 17 frames (7,800 tokens), with guidance."""
     with torch.device(DEVICE):
-        model = build(diffusers.WanTransformer3DModel, num_layers=blocks, num_attention_heads=heads)
+        model = build(diffusers.WanTransformer3DModel, num_layers=blocks, num_attention_heads=heads, **config)
     scheduler = diffusers.UniPCMultistepScheduler(
         prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=5.0
     )
