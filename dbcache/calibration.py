@@ -132,12 +132,16 @@ def fit(errors: Sequence[Array]) -> dict[str, float]:
         assured = every.mean(1) - 2 * every.std(1, ddof=1) / np.sqrt(every.shape[1])
         gain = float(unseen.mean()) if min(*assured, *unseen.mean(1)) > LEAST_GAIN else 0.0
     best = best if gain else 0
-    true, estimated = np.concatenate(logs, -1)[:, best].reshape(2, -1)
+    fitted = {"later": LATER[best], "gain": round(gain, 2)}
+    has_estimate = np.concatenate(errors, -1)[1, best] > 0  # a trial that computed one step has none
+    if not has_estimate.any():
+        return fitted
+    true, estimated = np.concatenate(logs, -1)[:, best][:, has_estimate]
     # A straight line through the logarithms. Few points tell its slope poorly, so that is drawn towards 1.
     x, y = estimated - estimated.mean(), true - true.mean()
     power = float(np.clip((x @ y + 1) / (x @ x + 1), 0.25, 2))
     scale = float(np.exp(np.median(true - power * estimated)))
-    return {"later": LATER[best], "gain": round(gain, 2), "error_scale": scale, "error_power": power}
+    return fitted | {"error_scale": scale, "error_power": power}
 
 
 def _checked(target: Target, calls: Any) -> list[dict[str, Any]]:

@@ -210,3 +210,13 @@ def test_the_command_writes_a_profile_and_finds_the_fastest_setting_that_holds_a
     holding = [float(speedup) for speedup, *worst in rows if max(map(float, worst)) >= float(floor)]
     assert len(rows) > 1
     assert list(map(float, re.findall(r"DBCACHE_SPEEDUP=(\S+)", result.output))) == holding[-1:]
+
+
+@pytest.mark.parametrize("steps", [4, 8])
+def test_trials_too_short_for_an_estimate_do_not_skew_it(steps):
+    pipe, call = flux()
+    call |= {"num_inference_steps": steps}
+    reference = generate(pipe, call)
+    cache = enable_cache(pipe, DBCacheConfig(speedup=1.33, profile=calibrate(pipe, [call], progress=False)))
+    true = (generate(pipe, call) - reference).norm() / reference.norm()
+    assert true / 5 < cache.stats.estimated_error[0] < 5 * true
