@@ -108,6 +108,7 @@ def _read_config(schedule: Schedule) -> LinearSolver:
     sigma = np.array(sigmas if len(sigmas) <= len(scheduler.timesteps) + 1 else [])[steps]
     one = np.ones(schedule.steps)
     if config.get("use_flow_sigmas") or (not hasattr(scheduler, "alphas_cumprod") and max(sigmas) < 1.01):
+        sigma = sigma.clip(0, 1)
         return LinearSolver(1 - sigma if config.get("invert_sigmas") else sigma, 0 * one, one, one)
     if not len(sigma):
         alpha = np.sqrt(np.array(_listed(scheduler.alphas_cumprod))[_listed(scheduler.timesteps)[steps]])

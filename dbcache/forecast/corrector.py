@@ -79,7 +79,7 @@ class Corrector:
 
     def step(self, method: Method, args: Args, kwargs: Kwargs) -> Any:
         step, self._step = self._step, self._step + 1
-        if self.solver is None or torch.is_grad_enabled():
+        if self.solver is None:
             return method(*args, **kwargs)
         arguments = solver.step_arguments(self.schedule.scheduler, args, kwargs)
         if step == 0:
@@ -124,6 +124,7 @@ class Corrector:
         return (
             self.solver is not None
             and in_step
+            and not (torch.is_grad_enabled() and (output.requires_grad or sample.requires_grad))
             and output.shape == sample.shape == self._held.get("output", sample).shape
         )
 

@@ -13,7 +13,7 @@ from subjects.replica import ReplicaPipeline
 from subjects.weights import noise
 from tests.forecast.support import gain, uncorrected
 from tests.forecast.test_schedulers import BETAS, FLOW, Exact, V
-from tests.support import ALWAYS, blocks_run, sample
+from tests.support import ALWAYS, Euler, blocks_run, sample
 
 TIE = -0.3  # dB. A fall-back sets in over a ramp, so it ties with reuse only nearly
 SCHEDULERS = [
@@ -187,3 +187,39 @@ def test_the_estimated_error_is_zero_without_a_skip_and_grows_with_the_speedup()
         estimates.append(cache.stats.to_dict()["estimated_error"])
     assert estimates[0] == [0, 0, 0]
     assert (torch.tensor(estimates).diff(dim=0) > 0).all()
+
+
+def own_loop(scheduler, config, sigmas=None, around_step=torch.no_grad):
+    model, x = Exact({}), noise(1, 1, 32, 32)
+    cache = enable_cache(model, config, scheduler=scheduler)
+    scheduler.set_timesteps(None if sigmas else 20, sigmas=sigmas)
+    for t in scheduler.timesteps:
+        with torch.no_grad():
+            output = model(x, t)
+        with around_step():
+            x = scheduler.step(output, t, x).prev_sample
+    return x, cache.stats
+
+
+def test_a_loop_with_no_grad_around_the_model_alone_is_corrected():
+    expected, _ = own_loop(Euler(), DBCacheConfig(speedup=3))
+    result, stats = own_loop(Euler(), DBCacheConfig(speedup=3), around_step=torch.enable_grad)
+    assert torch.equal(result, expected) and stats.estimated_error
+
+
+def test_a_sample_that_carries_gradients_gets_plain_reuse_and_a_note():
+    model, scheduler, x = Exact({}), Euler(), noise(1, 1, 32, 32).requires_grad_()
+    cache = enable_cache(model, DBCacheConfig(speedup=3), scheduler=scheduler)
+    scheduler.set_timesteps(12)
+    for t in scheduler.timesteps:
+        with torch.no_grad():
+            output = model(x, t)
+        x = scheduler.step(output, t, x).prev_sample
+    assert x.requires_grad and cache.stats.note_codes == ["unforeseen_loop"]
+
+
+@pytest.mark.parametrize("stochastic", [False, True])
+@pytest.mark.parametrize("sigmas", [[1, 0.8, 0.6, 0.4, 0.2, 0], [1.009, 0.8, 0.6, 0.4, 0.2, 0.1]], ids=["0", "over 1"])
+def test_sigmas_at_the_ends_of_their_range(sigmas, stochastic):
+    result, stats = own_loop(Euler(stochastic_sampling=stochastic), DBCacheConfig(plan="110100"), sigmas)
+    assert result.isfinite().all() and 0 < stats.estimated_error[0] < 10
