@@ -59,7 +59,12 @@ class Check(NamedTuple):
 
     def row(self):
         verdict = {True: "met", False: "MISSED", None: "not judged"}[self.met]
-        return {"check": self.what, "measured": self.measured, "target": self.target, "verdict": self.target and verdict}
+        return {
+            "check": self.what,
+            "measured": self.measured,
+            "target": self.target,
+            "verdict": self.target and verdict,
+        }
 
 
 def planning_seconds(scheduler, steps):

@@ -145,10 +145,11 @@ def test_the_gpu_decides_as_the_cpu_does(builder, forecast, monkeypatch):
 def test_only_a_probe_waits_for_the_device_and_only_once(builder, policy, more):
     pipe, call = on_gpu(builder)
     cache = enable_cache(pipe, SKIPPING.replace(mask="110010110001", mask_policy=policy, **more))
-    _, waits = waits_by_step(pipe, call)
+    opening, waits = waits_by_step(pipe, call)
     probed = [decision.step for decision in cache.stats.decisions if decision.difference is not None]
     assert any(skips(cache)) and bool(probed) == (policy == "dynamic")
-    waits[-1] -= "payback" in more  # it reads the estimated error after the last step
+    assert bool(opening) == ("payback" in more)  # it reads the schedule
+    waits[-1] -= "payback" in more  # and the estimated error
     assert waits == [probed.count(step) for step in range(STEPS)]
 
 
