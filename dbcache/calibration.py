@@ -72,7 +72,7 @@ class Run:
                 "such as flow-matching Euler, UniPC, DPM-Solver or DDIM, or use speedup= without a profile"
             )
         if corrector is self.corrector and step + 1 == corrector.schedule.steps:
-            self.result = result[0].reshape(len(result[0]), -1).float().cpu().numpy().copy()
+            self.result = result[0].reshape(len(result[0]) if corrector.batched else 1, -1).float().cpu().numpy().copy()
 
 
 class Calibration:

@@ -111,6 +111,9 @@ class Request:
             sample = args[2] if len(args) > 2 else kwargs.get("sample", ())
             in_one_batch = torch.is_tensor(sample) and self._branch_rows in (2 * len(sample), 3 * len(sample))
             corrector.guided = self.schedule.guided or self.clock.calls.total() > 1 or in_one_batch
+            # Some loops step one sample's tokens, and add the batch's axis for the model alone.
+            only_tokens = torch.is_tensor(sample) and sample.ndim == 2 and 0 < self._branch_rows < len(sample)
+            corrector.batched = not only_tokens
         result = corrector.step(method, args, kwargs)
         if self._observer is not None:
             self._observer.after_step(corrector, self.clock.step, result)
@@ -135,9 +138,9 @@ class Request:
         self.stats.seconds = time.perf_counter() - self._began
         if cache is None:
             return
-        cache.close(completed=self.stats.completed)
         if self.stats.completed and (why := self.stats.why_nothing_was_skipped()):
-            self.note(Note("nothing_skipped", why))
+            self.note(Note("nothing_skipped", why))  # first, since it explains the cache's own notes
+        cache.close(completed=self.stats.completed)
         if self._ranks.logs:
             logger.debug("%s", self.stats)
 

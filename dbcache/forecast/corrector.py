@@ -44,7 +44,7 @@ class Corrector:
         sigma = solver.typical_sigmas(schedule.steps) if self.solver is None else self.solver.sigma
         self.prior = Prior.of(sigma, switch if (switch := schedule.switch()) not in (0, schedule.steps) else None)
         self.leader: Corrector | None = None
-        self.guided, self.size = False, 0  # known at the first step
+        self.guided, self.batched, self.size = False, True, 0  # known at the first step
         self.estimated_error: list[float] | None = None
         self._step, self._shards, self._on_path = 0, SyncGroup(), True
         self.correction: Correction | None = None
@@ -100,7 +100,7 @@ class Corrector:
     def _begin(self, arguments: dict[str, Any]) -> None:
         if options := solver.step_options(arguments):
             self.solver = solver.measure_solver(self.schedule, options)
-        self._shards, self.size = self._ranks.shards_of(arguments["sample"])
+        self._shards, self.size = self._ranks.shards_of(self._batch(arguments["sample"]))
         later = self._config.profile.later if self._config.profile else 1
         own = Prior.of(self.prior.sigma, self.prior.switch, self.size, self.guided, later)
         self.prior = own if self.leader is None else replace(own, c=self.leader.prior.c)
@@ -133,7 +133,7 @@ class Corrector:
         assert self.solver is not None
         sample, output = arguments["sample"], arguments["model_output"]
         of_sample, of_output = float(self.solver.from_sample[step]), float(self.solver.from_output[step])
-        given = (_rows(output) * of_output).add_(_rows(sample), alpha=of_sample)
+        given = (self._rows(output) * of_output).add_(self._rows(sample), alpha=of_sample)
         fed, shift = self._v_to_feed(step, given, output)
         self._on_path &= not self._skipped[step]
         if self._on_path or not self._corrects:
@@ -158,11 +158,18 @@ class Corrector:
             self.correction = Correction(given, self._square, STALE_COPY if self._config.skips_steps else STALE_HEAD)
             return given, None
         if step != self.prior.switch:  # the change from one expert to the next says nothing of either
-            self.correction.observe(given, _rows(output), _rows(last_output), computed=computed)
+            self.correction.observe(given, self._rows(output), self._rows(last_output), computed=computed)
         if computed:
             return self.correction.compute(self.prior, step, given, weight)
         forecast = self.correction.forecast(self.prior, step)
         return self.correction.skip(given, forecast, 0 if weight is None else float(weight[step])), None
+
+    def _batch(self, tensor: Tensor) -> Tensor:
+        return tensor if (self.leader or self).batched else tensor[None]
+
+    def _rows(self, tensor: Tensor) -> Tensor:
+        batch = self._batch(tensor)
+        return batch.reshape(len(batch), -1).to(torch.promote_types(tensor.dtype, torch.float32))
 
     def _square(self, rows: Tensor) -> Tensor:
         return self._shards.all_reduce(rows.square().sum(1, keepdim=True))
@@ -175,7 +182,7 @@ class Corrector:
         elif correction is not None and correction.misses and not result.is_meta:
             columns = [
                 correction.fell_back,
-                self._square(_rows(result)).sqrt(),
+                self._square(self._rows(result)).sqrt(),
                 *(each[2] for each in correction.misses),
             ]
             fell_back, size, *misses = np.array(torch.cat(columns, 1).T.tolist())
@@ -187,10 +194,6 @@ class Corrector:
             self.estimated_error = (profile.error_scale * error**profile.error_power if profile else error).tolist()
             if fell_back.any() and self._corrects and not self._on_path:
                 self._note(Note("forecast_fell_back", _FELL_BACK, warns=False))
-
-
-def _rows(tensor: Tensor) -> Tensor:
-    return tensor.reshape(len(tensor), -1).to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def _plus(tensor: Tensor, rows: Tensor, factor: float) -> Tensor:

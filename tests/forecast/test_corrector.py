@@ -98,6 +98,7 @@ def test_guidance_that_changes_at_every_step_falls_back_and_says_so():
 def test_video_and_audio_are_both_corrected(name, changes):
     gains, stats = against_reuse(name, both_tracks, **changes)
     assert len(gains) == 2 and min(gains) > 0
+    assert len(stats.estimated_error) == 1  # MiniMax steps its tokens with no batch axis
     assert set(stats.note_codes) <= {"forecast_fell_back"}
 
 
