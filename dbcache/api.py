@@ -130,8 +130,8 @@ class Cache:
         """
         if (steps is None) == (scheduler is None):
             raise ValueError("cache.request needs either steps=, with cache.step(i) in the loop, or scheduler=")
-        if boundary is not None and scheduler is None:
-            raise ValueError("boundary= is a timestep, so it needs scheduler=")
+        if scheduler is None and (boundary is not None or guidance is not None):
+            raise ValueError("boundary= and guidance= are for the corrector, which needs scheduler=")
         source: StepSource
         if scheduler is None:
             source = MarkedSteps(_count("steps", steps))

@@ -42,7 +42,7 @@ class Job(BaseModel):
     seed: int = Field(0, ge=0, lt=2**63)
     steps: int = Field(40, ge=1, le=200)
     # Not every setting: a profile would name a file on the server.
-    cache: dict[Literal["enabled", "speedup", "threshold", "warmup", "mask", "payback"], Any] = {}
+    cache: dict[Literal["enabled", "speedup", "plan", "threshold", "warmup", "mask", "payback"], Any] = {}
 
 
 class Metrics:
@@ -91,7 +91,7 @@ class Service:
         return {"gif": gif, "stats": stats.to_dict(), "redone": redone}
 
     def _is_too_far(self, stats: Stats) -> bool:
-        """Only `speedup=` estimates its error. An estimate of NaN is not within any limit."""
+        """The plain threshold rule gives no estimate. An estimate of NaN is not within any limit."""
         return self.max_error is not None and not all(error <= self.max_error for error in stats.estimated_error or ())
 
 

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import dbcache
 from dbcache.config import DBCacheConfig
+from dbcache.config.model import overridden
 from dbcache.config.values import unquote
 from dbcache.config.variables import CALIBRATE, OURS
 
@@ -28,12 +29,10 @@ def own_config() -> DBCacheConfig:
 def lay_over(below: DBCacheConfig, above: DBCacheConfig) -> DBCacheConfig:
     """`below`, but for what was given in `above`. A speedup drops the threshold rule's settings, and the reverse."""
     if above.skips_steps:
-        inherited = {"payback", "enabled", "profile"} & (below.model_fields_set - above.model_fields_set)
-        return above.replace(**{name: getattr(below, name) for name in inherited})
-    changes: dict[str, Any] = {name: getattr(above, name) for name in above.model_fields_set}
-    if above.secondary:
-        changes["secondary"] = {**(below.secondary or {}), **above.secondary}
-    return below.replace(**changes)
+        shared = {"payback", "enabled", "profile", *(["warmup"] if below.speedup and above.speedup else [])}
+        inherited = shared & (below.model_fields_set - above.model_fields_set)
+        return overridden(above, {name: getattr(below, name) for name in inherited})
+    return overridden(below, {name: getattr(above, name) for name in above.model_fields_set})
 
 
 def require_internals(distribution: str, tested: Iterable[str], names: Iterable[str]) -> None:

@@ -188,6 +188,8 @@ class _CachedForward:
         asked = [(params.extra_args or {}).get(BACKEND) or {} for params in batch.sampling_params_list]
         if any(settings != asked[0] for settings in asked):
             return [output for one in batch.requests for output in self(dataclasses.replace(batch, requests=[one]))]
+        if asked[0].get("profile") is not None:  # a client must not name files on the server
+            raise ValueError("dbcache: a request cannot give a profile. Set DBCACHE_PROFILE on the server")
         config = common.lay_over(self._config, DBCacheConfig.model_validate(asked[0]))
         self._enable(config)
         steps = batch.sampling_params_list[0].num_inference_steps

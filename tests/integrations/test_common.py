@@ -44,3 +44,9 @@ def test_a_profile_that_could_not_be_written_is_refused_before_any_work(monkeypa
     monkeypatch.setenv("DBCACHE_CALIBRATE", str(tmp_path / "missing" / "profile.json"))
     with pytest.raises(ValueError, match="DBCACHE_CALIBRATE"):
         common.Service(print)
+
+
+def test_a_warmup_and_a_speedup_keep_each_other():
+    server = DBCacheConfig(speedup=3, warmup=2)
+    assert common.lay_over(server, DBCacheConfig(warmup=5)) == DBCacheConfig(speedup=3, warmup=5)
+    assert common.lay_over(server, DBCacheConfig(speedup=2)) == DBCacheConfig(speedup=2, warmup=2)
