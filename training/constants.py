@@ -45,13 +45,15 @@ class Subject:
         return result, cache.stats.estimated_error
 
     def score(self, values):
-        return fmean(float(self.psnr(self.run(values, count)[0], self.reference).mean()) for count in self.counts)
+        """Fewer computed steps count for more: the picture is poorest there, and a loss shows most."""
+        scores = [float(self.psnr(self.run(values, count)[0], self.reference).mean()) for count in self.counts]
+        return fmean(scores, weights=[count**-2 for count in self.counts])
 
 
 @functools.cache
 def replica(kind, seed, solver, guidance=1.0):
     pipe = ReplicaPipeline(kind, seed, solver, copies=1)
-    call = {"seed": seed, "samples": 12, "num_inference_steps": 50, "guidance_scale": guidance}
+    call = {"seed": seed, "samples": 20, "num_inference_steps": 50, "guidance_scale": guidance}
     return Subject(pipe, call, (9, 13, 21) if solver == "Euler" else (13, 17), pipe.psnr, large=True)
 
 
@@ -70,7 +72,8 @@ def picture_psnr(result, reference):
 
 
 def unguided_replicas():
-    return [replica("published", 10, "Euler"), replica("rougher", 11, "UniPC"), replica("milder", 12, "Euler")]
+    """No milder one: its gains are large and easy, and would decide."""
+    return [replica("published", 10, "Euler"), replica("published", 12, "Euler"), replica("rougher", 11, "UniPC")]
 
 
 def flux():
@@ -93,7 +96,7 @@ def guided():
 
 STAGES = {
     "steps": (("by_steps",), lambda: [*unguided_replicas(), karras_flux()], (2,)),
-    "large": (("onset", "tail", "memory", "open_end", "jitter"), unguided_replicas, (2, 1.4)),
+    "large": (("onset", "tail", "memory", "growth", "open_end", "jitter"), unguided_replicas, (1.7,)),
     "small": (("small_latent",), lambda: [flux()], (1.1,)),
     "guided": (("guided_memory", "guided_onset"), guided, (2,)),
     "experts": (("switch_gap", "switch_jump"), lambda: [wan()], (3,)),

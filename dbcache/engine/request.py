@@ -124,7 +124,7 @@ class Request:
         if note.code not in self.stats.note_codes:
             self.stats.note_codes.append(note.code)
             self.stats.notes.append(note.text)
-            if self._ranks.logs:
+            if self._ranks.logs and self._observer is None:  # calibration's trials are not the user's requests
                 logger.log(logging.WARNING if note.warns else logging.INFO, note.text)
 
     def close(self) -> None:

@@ -19,6 +19,7 @@ def best_plan(prior: Prior, last: int, start: int, count: int, required: Collect
     a = np.maximum(b - 1 - np.arange(widest), 0)
     tau = prior.tau
     cost = (np.abs(tau[b] - tau[a + 1]) * (tau[b] - tau[a])) ** 1.5
+    cost /= (1 - np.append(prior.sigma, 0)[b] + prior.c.onset) ** prior.c.growth
     cost[steps] *= prior.c.open_end
     cost[prior.switch or 0] *= prior.c.switch_gap
     cost[(b < start) | (np.searchsorted(required, a, "right") < np.searchsorted(required, b))] = np.inf

@@ -124,6 +124,7 @@ def test_a_lora_reaches_the_experts_that_it_names_at_its_scale(saved, lora):
 
 def test_calibrate_scores_each_seed_without_the_profile_and_with_it(command, saved, lora, tmp_path, no_plots):
     model = [*saved[: saved.index("--repeats")], "--frames", 1, "--seeds", "3,4", "--lora", lora, "--min-psnr", 5]
+    model += ["--steps", 7]  # too few for any speedup but 2
     code, out, _ = command("calibrate", *model, "--out", tmp_path / "my profile.json", "--report", tmp_path)
     results = Results.load(tmp_path / "results.json")
     assert code == 0 and "lora" in results.model and (tmp_path / "report.html").exists()

@@ -106,8 +106,9 @@ def test_a_profile_opens_whole_saves_back_the_same_and_drives_a_run(version, tmp
     cache = enable_cache(pipe, DBCacheConfig(speedup=4, profile=path))
     profiled = run(pipe, call | record.PROFILED)
     assert profiled.blocks == cache.stats.blocks_total / 4 and profiled.output.isfinite().all()
-    with cache.override(profile=None):
-        assert not torch.equal(run(pipe, call | record.PROFILED).output, profiled.output)
+    assert "profile_outdated" in cache.stats.note_codes
+    with cache.override(profile=None):  # it was measured for another forecaster, and must do no harm
+        assert torch.equal(run(pipe, call | record.PROFILED).output, profiled.output)
 
 
 def test_stored_results_read_as_the_docs_showed():
