@@ -6,15 +6,15 @@ from scipy.stats import spearmanr
 
 import dbcache
 from benchmarks.pages import markdown
-from benchmarks.speedup import CALIBRATION, EVALUATION, FIRST_SEED, SUBJECTS
+from benchmarks.speedup import CALIBRATION, EVALUATION, FIRST_SEED, SUBJECTS, Subject
+from dbcache import demo
 from subjects import flux_model
 
 SPEEDUPS = (2, 3, 4, 5)
 
 
-def errors(name):
+def errors(subject):
     """(estimated, true) x speedups x samples, with a profile. All prompts run as one batch."""
-    subject = SUBJECTS[name]
     pipe = subject.model.load_pipeline()
     pipe.set_progress_bar_config(disable=True)
     prompts = list(map(flux_model.still, EVALUATION)) * 3 if subject.model is flux_model else list(EVALUATION)
@@ -34,12 +34,12 @@ def errors(name):
 
 def sections():
     rows = []
-    for name in ("flux", "wan", "wan-unguided"):
-        estimated, true = errors(name)
+    for subject in SUBJECTS["flux"], SUBJECTS["wan"], Subject("Wan, unguided", demo, {"guidance_scale": 1.0}):
+        estimated, true = errors(subject)
         within = np.mean([spearmanr(*pair)[0] for pair in zip(estimated, true, strict=True)])
         rows.append(
             {
-                "subject": SUBJECTS[name].title,
+                "subject": subject.title,
                 "over 2x to 5x": f"{spearmanr(estimated.ravel(), true.ravel())[0]:.2f}",
                 "within one speedup": f"{within:.2f}",
                 "within a factor of 2": f"{np.mean(np.abs(np.log2(estimated / true)) <= 1):.0%}",

@@ -22,7 +22,7 @@ from dbcache.engine.target import Target
 from dbcache.forecast.corrector import Corrector
 from dbcache.stats import logger
 
-SPEEDUPS = (2.8, 4.2)
+SPEEDUPS = (2.3, 4.6)
 LATER = (1, 1 / 3, 3)  # factors on the prior's onset; the first is no change
 LEAST_GAIN = 0.5  # dB, at each speedup, beyond twice the standard error
 
@@ -139,7 +139,7 @@ def fit(errors: Sequence[Array]) -> dict[str, float]:
     true, estimated = np.concatenate(logs, -1)[:, best][:, has_estimate]
     # A straight line through the logarithms. Few points tell its slope poorly, so that is drawn towards 1.
     x, y = estimated - estimated.mean(), true - true.mean()
-    power = float(np.clip((x @ y + 1) / (x @ x + 1), 0.25, 2))
+    power = float(np.clip((x @ y + 0.2) / (x @ x + 0.2), 0.25, 3))
     scale = float(np.exp(np.median(true - power * estimated)))
     return fitted | {"error_scale": scale, "error_power": power}
 
