@@ -17,6 +17,7 @@ from dbcache.masks import fit_mask
 from dbcache.stats import Note, Reason, Verdict
 
 FEWEST_STEPS = 3  # with fewer, the picture is poor even from a distilled model
+_AMPLE_STEPS = 14  # from here on the other errors are small, and that of skipping the last step would dominate
 
 
 class StepCache:
@@ -114,8 +115,8 @@ class StepCache:
         if count == sum(planned >= step for planned in self._plan) and prior is self._made_for:
             return
         required = [prior.switch or 0, *range(self._warmup)]  # the most needed first
-        if corrector.solver is None or corrector.solver.weight is None:
-            required.append(steps - 1)  # without payback, nothing else mends the last gap
+        if corrector.solver is None or corrector.solver.weight is None or len(self._computed) + count >= _AMPLE_STEPS:
+            required.append(steps - 1)  # nothing mends the error of a skipped last step
         if corrector.schedule.order == 2:
             required += [steps - 1, steps - 2]  # Heun's last correction is a large one
         plan = best_plan(prior, self._computed[-1], step, count, required)
