@@ -18,3 +18,8 @@ def uncorrected():
 def gain(ours, other, reference):
     """In dB, by how much `ours` is closer to the reference."""
     return float(20 * ((other - reference).float().norm() / (ours - reference).float().norm()).log10())
+
+
+def shortfall(*values, by):
+    """A case that is known to miss its test's bound. The test fails once it no longer does."""
+    return pytest.param(*values, marks=pytest.mark.xfail(reason=f"a known shortfall: {by}", strict=True))
