@@ -24,7 +24,7 @@ _UNKNOWN = "no known scheduler steps this loop, so skipped steps are plain reuse
 _UNFORESEEN = "the loop uses a scheduler in an unforeseen way, so its remaining skipped steps are plain reuse"
 _STOCHASTIC = "the scheduler adds noise, so skipped steps are plain reuse, with no payback"
 _CLIPPING = "the scheduler clips or thresholds, so skipped steps are extrapolated, with no payback"
-_FELL_BACK = "the forecast did not hold at some steps, which fell back on the pipeline's own outputs, or plain reuse"
+_FELL_BACK = "the forecast did not hold at some steps, which fell back on the pipeline's own outputs"
 _DISTANT = "the profile is from a schedule far from this one, so the picture may suffer: calibrate on this one"
 _OUTDATED = "the profile is of an earlier version, which names the model but no longer steers: calibrate again"
 

@@ -50,11 +50,11 @@ COMPUTE_IN_FULL = _named(
 # The rules under which the result on random weights is not close.
 THRESHOLD, SPEEDUP = "the threshold rule", "`speedup=`"
 SHORTFALLS = {
-    **_named((THRESHOLD,), "ChromaInpaint Lumina"),
-    **_named((THRESHOLD, SPEEDUP), "HunyuanDiT HunyuanDiTControlNet HunyuanDiTPAG StableAudio WanAnimate2Modular"),
+    **_named((THRESHOLD,), "ChromaInpaint Lumina WanAnimate2Modular"),
+    **_named((THRESHOLD, SPEEDUP), "HunyuanDiT HunyuanDiTControlNet HunyuanDiTPAG StableAudio"),
     **_named(
         (SPEEDUP,),
-        "AceStep Allegro Flux2KleinInpaint LTXI2VLongMultiPrompt MiniMaxH3ImageModular PRXPixel PixArtAlpha "
-        "PixArtSigma PixArtSigmaPAG QwenImageLayered SanaSprint SanaSprintImg2Img WanAnimate2DistilledModular",
+        "AceStep Allegro MiniMaxH3ImageModular PixArtAlpha "
+        "PixArtSigma PixArtSigmaPAG SanaSprint SanaSprintImg2Img WanAnimate2DistilledModular",
     ),
 }
