@@ -6,7 +6,7 @@ from scipy.stats import spearmanr
 
 import dbcache
 from benchmarks.pages import markdown
-from benchmarks.speedup import CALIBRATION, EVALUATION, FIRST_SEED, SUBJECTS, Subject
+from benchmarks.speedup import EVALUATION, FIRST_SEED, SUBJECTS, Subject
 from dbcache import demo
 from subjects import flux_model
 
@@ -17,14 +17,14 @@ def errors(subject):
     """(estimated, true) x speedups x samples, with a profile. All prompts run as one batch."""
     pipe = subject.model.load_pipeline()
     pipe.set_progress_bar_config(disable=True)
-    prompts = list(map(flux_model.still, EVALUATION)) * 3 if subject.model is flux_model else list(EVALUATION)
+    prompts = 3 * list(map(flux_model.still, EVALUATION) if subject.model is flux_model else EVALUATION)
 
     def generate():
         generator = torch.Generator().manual_seed(FIRST_SEED)
         return pipe(prompts, generator=generator, output_type="latent", **subject.arguments)[0].flatten(1)
 
     reference, found = generate(), []
-    profile = dbcache.calibrate(pipe, subject.calls(CALIBRATION, 0), progress=False)
+    profile = dbcache.calibrate(pipe, subject.calls(demo.PROMPTS[:8], 0), progress=False)
     for speedup in SPEEDUPS:
         cache = dbcache.enable_cache(pipe, dbcache.DBCacheConfig(speedup=speedup, profile=profile))
         true = (generate() - reference).norm(dim=1) / reference.norm(dim=1)

@@ -40,10 +40,8 @@ def calibrate(pipe: Any, calls: Sequence[Mapping[str, Any]], *, progress: bool =
         target = routing.enabled[target.keys[0]].target
     calls = _checked(target, calls)
     installation = Installation(DBCacheConfig(), target)  # one of our own, past any cache that is on
-    plain_call, calibration = (
-        functools.partial(hooks.plain_class(pipe).__call__, pipe),
-        Calibration(Cache(installation)),
-    )
+    plain_call = functools.partial(hooks.plain_class(pipe).__call__, pipe)
+    calibration = Calibration(Cache(installation))
 
     def generate(index: int) -> None:
         with routing.pipeline_call(installation, guidance_of(plain_call, (), calls[index])):
@@ -139,7 +137,7 @@ def fit(errors: Sequence[Array]) -> dict[str, float]:
     true, estimated = np.concatenate(logs, -1)[:, best][:, has_estimate]
     # A straight line through the logarithms. Few points tell its slope poorly, so that is drawn towards 1.
     x, y = estimated - estimated.mean(), true - true.mean()
-    power = float(np.clip((x @ y + 0.2) / (x @ x + 0.2), 0.25, 3))
+    power = float(np.clip((x @ y + 2) / (x @ x + 2), 0.25, 3))
     scale = float(np.exp(np.median(true - power * estimated)))
     return fitted | {"error_scale": scale, "error_power": power}
 

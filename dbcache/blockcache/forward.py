@@ -14,7 +14,7 @@ from dbcache.adapters.models import parameters_of
 from dbcache.adapters.offload import OffloadGroups
 from dbcache.adapters.tensors import fill, map_tensors, named_tensors, template_of
 from dbcache.blockcache.policy import decide_by_probe
-from dbcache.blockcache.residuals import History, taylor_weights
+from dbcache.blockcache.residuals import History
 from dbcache.blockcache.spans import InPlaceWatch, Span, Wiring
 from dbcache.config import DBCacheConfig
 from dbcache.hooks import Args, Kwargs, Method
@@ -118,6 +118,7 @@ class CachedForward:
         return output
 
     def _decide(self) -> Verdict:
+        """The first call closes the probe, and stores its residual unless it skips. Later ones repeat the verdict."""
         span, self._probe = self._probe, None
         if span is None:
             self.verdict = self.verdict or Verdict(False, Reason.NEW_INPUT)
@@ -147,7 +148,7 @@ class CachedForward:
             if self.ranks.groups:
                 sums = torch.nn.functional.pad(sums, (0, 1))
         else:
-            sums = torch.arange(3, device=after.device).eq(2).float()
+            sums = torch.arange(3, device=after.device).eq(2).float()  # [0, 0, 1], with no copy from the host
         change, previous, *must_compute = self.ranks.all_reduce(sums).tolist()  # the call's one wait for the device
         if any(must_compute):
             return Verdict(False, Reason.NEW_INPUT)
@@ -206,10 +207,7 @@ class CachedForward:
 
     def _apply(self, stored: Stored, inputs: Mapping[str, Tensor]) -> list[Tensor]:
         return [
-            residual.forecast(
-                taylor_weights(residual.steps, self.step),
-                plus=self._source(inputs, source, residual.values[0]),
-            )
+            residual.forecast(self.step, plus=self._source(inputs, source, residual.values[0]))
             for residual, source in zip(stored.residuals, stored.wiring.sources, strict=True)
         ]
 

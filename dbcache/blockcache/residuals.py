@@ -37,10 +37,11 @@ class History:
             self.values.append(combine([value, less.to(value.device)], [1.0, -1.0], buffer))
         self.steps = [*self.steps, step][-len(self.values) :]
 
-    def forecast(self, weights: Sequence[float], plus: Tensor | None = None) -> Tensor:
-        """A new tensor: the weighted sum of the entries, and `plus`."""
+    def forecast(self, step: int, plus: Tensor | None = None) -> Tensor:
+        """A new tensor: the entries' forecast for `step`, and `plus`."""
         if not self.values[-1].is_floating_point():
             return self.values[-1].clone()
+        weights = taylor_weights(self.steps, step)
         if plus is None:
             return combine(self.values, weights)
         return combine([*self.values, plus.to(self.values[0].device)], [*weights, 1.0])

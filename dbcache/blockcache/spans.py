@@ -114,7 +114,7 @@ def pair(
 ) -> list[str | None]:
     """For each output, the name of the input of its shape; on a tie, of the nearest in value.
 
-    The `main` input is known to be a stream, so the last output that could be its partner is.
+    `main` is known to be a stream, so it pairs with the last output of its shape.
     """
     free = {name: tensor for name, tensor in inputs.items() if tensor.is_floating_point()}
     shapes = [output.shape for output in outputs]

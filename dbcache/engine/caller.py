@@ -1,4 +1,4 @@
-"""The one way to find the current request: a context variable, which follows the thread or the asyncio task."""
+"""The caller's sessions and overrides, in the one context variable. It follows the thread or the asyncio task."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -82,8 +82,11 @@ class Request:
         call = Call(expert, clock.step, clock.branch(expert.name, name, writes=writes), signature, opens_step)
         run = functools.partial(method, *args, **kwargs)
         self._answered = -1
+        inputs = named_tensors(expert.parameters, args, kwargs)
+        if self.corrector is not None and not writes:
+            self.corrector.observe_inputs(call, inputs)
         if self._cache is not None and clock.step == 0:
-            latent = next(iter(named_tensors(expert.parameters, args, kwargs).values()), None)
+            latent = next(iter(inputs.values()), None)
             check_latent(expert, latent)
             self._branch_rows += len(latent) if latent is not None and latent.ndim and not writes else 0
         if self._cache is not None and opens_step and not after_write:

@@ -79,9 +79,8 @@ def pipeline_call(installation: Installation, guidance: dict[str, float]) -> Ite
     if outer is not None and isinstance(outer.source, MarkedSteps):
         yield
         return
-    with scope(
-        installation, SchedulerSteps(lambda: getattr(pipe, "scheduler", None), pipe, Schedule(0, guidance=guidance))
-    ):
+    told = Schedule(0, guidance=guidance)  # the scheduler tells the steps later
+    with scope(installation, SchedulerSteps(lambda: getattr(pipe, "scheduler", None), pipe, told)):
         for name, other in vars(pipe).items():
             if name.endswith("_scheduler") and hasattr(other, "step") and other is not getattr(pipe, "scheduler", None):
                 _watch_follower(caller.current().sessions[0], other)
@@ -107,7 +106,7 @@ def _hook_scheduler(stack: ExitStack, scheduler: Any) -> None:
 
 def _watch_scheduler(session: Session) -> None:
     scheduler = session.source.scheduler
-    if session.models and not any(scheduler is each for each in session.watched):
+    if session.is_scoped and not any(scheduler is each for each in session.watched):
         session.watched.append(scheduler)
         _hook_scheduler(session.hooks, scheduler)
 
@@ -167,7 +166,7 @@ def _named(name: str | None, context: AbstractContextManager[Any]) -> Iterator[A
 def _set_timesteps(method: Method, scheduler: Any, args: Args, kwargs: Kwargs) -> Any:
     for session in _sessions_on(scheduler):
         source = cast(SchedulerSteps, session.source)
-        if session.models:
+        if session.is_scoped:
             source.restart(session)
         else:  # the next loop is this caller's
             session.close()
@@ -186,7 +185,7 @@ def _copy_scheduler(method: Method, scheduler: Any, args: Args, kwargs: Kwargs) 
     twin = memo[id(scheduler)] = copy.copy(scheduler)
     vars(twin).update(copy.deepcopy(vars(scheduler), memo))
     for session in _sessions_on(scheduler):
-        if session.models:
+        if session.is_scoped:
             _watch_follower(session, twin)
     return twin
 
@@ -198,8 +197,9 @@ def _step_follower(method: Method, scheduler: Any, args: Args, kwargs: Kwargs) -
 
 def _sessions_on(scheduler: Any) -> list[Session]:
     """More than one only where two experts were enabled apart, with one scheduler."""
-    if scoped := [each for each in caller.current().sessions if each.models and each.source.scheduler is scheduler]:
-        return scoped[:1]
+    for session in caller.current().sessions:
+        if session.is_scoped and session.source.scheduler is scheduler:
+            return [session]
     with lock:
         bare = dict.fromkeys(each for key, each in enabled.items() if each.standing and not scope_of(key))
     sessions = (installation.standing.get(id(scheduler)) for installation in bare)

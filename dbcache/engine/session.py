@@ -42,6 +42,10 @@ class Session:
         self._unreported: Stats | None = None
         caller.enter(self)
 
+    @property
+    def is_scoped(self) -> bool:
+        return bool(self.models)
+
     def begin(self, schedule: Schedule | None) -> None:
         self.end()
         if schedule is None:
@@ -67,7 +71,7 @@ class Session:
         request, self.request = self.request, None
         if request is not None:
             request.close()
-        if not self.models:
+        if not self.is_scoped:
             self._report()
 
     def close(self, *, failed: bool = False) -> None:

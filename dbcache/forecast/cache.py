@@ -30,13 +30,8 @@ class StepCache:
         record: Record,
         note: Callable[[Note], None],
     ) -> None:
-        self._speedup, self._warmup, self._corrector, self._ranks = (
-            config.speedup,
-            config.forced_steps,
-            corrector,
-            ranks,
-        )
-        self._record, self._note = record, note
+        self._speedup, self._warmup = config.speedup, config.forced_steps
+        self._corrector, self._ranks, self._record, self._note = corrector, ranks, record, note
         self._outputs: dict[tuple[str, str], tuple[object, Any]] = {}  # by expert and branch: signature, output
         self._computed: list[int] = []
         self._unseen = {expert.name for expert in experts}

@@ -13,9 +13,12 @@ from torch import Tensor
 
 from dbcache.adapters import solver
 from dbcache.adapters.distributed import SyncGroup
+from dbcache.adapters.experts import Call
 from dbcache.adapters.schedulers import Schedule
+from dbcache.adapters.solver import LinearSolver
 from dbcache.config import DBCacheConfig, Profile
 from dbcache.forecast.correction import STALE_COPY, STALE_HEAD, Correction, estimate_error
+from dbcache.forecast.edits import EditWatch
 from dbcache.forecast.prior import Prior
 from dbcache.hooks import Args, Kwargs, Method
 from dbcache.stats import Note
@@ -46,17 +49,17 @@ class Corrector:
         self.leader: Corrector | None = None
         self.guided, self.batched, self.size = False, True, 0  # known at the first step
         self.estimated_error: list[float] | None = None
-        self._step, self._shards, self._on_path = 0, SyncGroup(), True
-        self.correction: Correction | None = None
-        self._held: dict[str, Tensor] = {}  # the last `output`, and the sum of the paybacks (`offset`)
+        self._step, self._shards, self._nothing_skipped = 0, SyncGroup(), True
+        self.edited_at, self._edits = 0, EditWatch()  # the latest step at which the conditioning changed
+        self._shape: torch.Size | None = None  # of the first step's sample
+        self._correction: Correction | None = None
+        self._offset: Tensor | None = None  # the sum of the paybacks
         if self.solver is None:
             note(Note("unknown_scheduler", _UNKNOWN, warns=False))
 
     @property
     def nbytes(self) -> int:
-        return sum(
-            each.nbytes for each in [*self._held.values(), *(self.correction.tensors if self.correction else ())]
-        )
+        return sum(each.nbytes for each in (self._correction, self._offset) if each is not None)
 
     @property
     def _corrects(self) -> bool:
@@ -67,15 +70,18 @@ class Corrector:
 
     def follower(self, scheduler: Any) -> Self:
         """For another scheduler that steps along with this one, as an audio track's does."""
-        other = type(self)(
-            replace(self.schedule, scheduler=scheduler), self._config, self._skipped, SyncGroup(), self._note
-        )
+        schedule = replace(self.schedule, scheduler=scheduler)
+        other = type(self)(schedule, self._config, self._skipped, SyncGroup(), self._note)
         other.leader = self
         return other
 
     def expert_changes(self, step: int) -> None:
         if self.prior.switch is None:
             self.prior = replace(self.prior, switch=step)
+
+    def observe_inputs(self, call: Call, inputs: Mapping[str, Tensor]) -> None:
+        if self._edits.sees_edit((call.expert.name, call.branch), inputs):
+            self.edited_at = call.step
 
     def step(self, method: Method, args: Args, kwargs: Kwargs) -> Any:
         step, self._step = self._step, self._step + 1
@@ -84,26 +90,27 @@ class Corrector:
         arguments = solver.step_arguments(self.schedule.scheduler, args, kwargs)
         if step == 0:
             self._begin(arguments)
-        if not self._can_follow(step, arguments["model_output"], arguments["sample"]):
+        if self.solver is None or not self._can_follow(step, arguments["model_output"], arguments["sample"]):
             self._note(Note("unforeseen_loop", _UNFORESEEN, warns=False))
             self.solver = None
             self.close()
             return method(*args, **kwargs)
-        result = self._corrected_step(step, method, arguments)
+        result = self._corrected_step(self.solver, step, method, arguments)
         if step + 1 == self.schedule.steps:
             self._conclude(result[0])
         return result
 
     def close(self) -> None:
-        self.correction, self._held = None, {}
+        self._correction = self._offset = self._shape = None
 
     def _begin(self, arguments: dict[str, Any]) -> None:
         if options := solver.step_options(arguments):
             self.solver = solver.measure_solver(self.schedule, options)
+        self._shape = arguments["sample"].shape
         self._shards, self.size = self._ranks.shards_of(self._batch(arguments["sample"]))
         later = self._config.profile.later if self._config.profile else 1
         own = Prior.of(self.prior.sigma, self.prior.switch, self.size, self.guided, later)
-        self.prior = own if self.leader is None else replace(own, c=self.leader.prior.c)
+        self.prior = own if self.leader is None else replace(own, constants=self.leader.prior.constants)
         if self._config.profile is not None and self.leader is None:
             self._check_profile(self._config.profile)
         if self.solver is not None and self.solver.weight is None:
@@ -120,49 +127,41 @@ class Corrector:
             self._note(Note("profile_conditions", text))
 
     def _can_follow(self, step: int, output: Tensor, sample: Tensor) -> bool:
-        in_step = step in self._skipped and len(self._skipped) == step + 1 and (step == 0 or "output" in self._held)
-        return (
-            self.solver is not None
-            and in_step
-            and not (torch.is_grad_enabled() and (output.requires_grad or sample.requires_grad))
-            and output.shape == sample.shape == self._held.get("output", sample).shape
-        )
+        in_step = step in self._skipped and len(self._skipped) == step + 1
+        has_gradients = torch.is_grad_enabled() and (output.requires_grad or sample.requires_grad)
+        return in_step and not has_gradients and output.shape == sample.shape == self._shape
 
-    def _corrected_step(self, step: int, method: Method, arguments: dict[str, Any]) -> Any:
+    def _corrected_step(self, linear: LinearSolver, step: int, method: Method, arguments: dict[str, Any]) -> Any:
         """The scheduler runs on the sample less all paybacks, since a multistep solver would undo them."""
-        assert self.solver is not None
         sample, output = arguments["sample"], arguments["model_output"]
-        of_sample, of_output = float(self.solver.from_sample[step]), float(self.solver.from_output[step])
-        given = (self._rows(output) * of_output).add_(self._rows(sample), alpha=of_sample)
-        fed, shift = self._v_to_feed(step, given, output)
-        self._on_path &= not self._skipped[step]
-        if self._on_path or not self._corrects:
+        of_sample, of_output = float(linear.from_sample[step]), float(linear.from_output[step])
+        rows = self._rows(output)
+        fed = given = (rows * of_output).add_(self._rows(sample), alpha=of_sample)
+        shift = None
+        if self._correction is None:
+            stale = STALE_COPY if self._config.skips_steps else STALE_HEAD
+            self._correction = Correction(given, rows, self._square, stale)
+        elif self._skipped[step]:
+            fed = self._correction.skip(self.prior, step, given, rows, linear.weight)
+        else:
+            if (self.leader or self).edited_at > self._correction.computed[-1]:
+                self._correction.expect_jump()
+            shift = self._correction.compute(self.prior, step, given, rows, linear.weight, of_output)
+            fed = self._correction.v
+        self._nothing_skipped &= not self._skipped[step]
+        if self._nothing_skipped or not self._corrects:
             return method(**arguments)
+
         change = fed - given
-        if (offset := self._held.get("offset")) is not None and self.solver.scale is not None:
-            scale = float(self.solver.scale[step])
-            change.add_(offset, alpha=of_sample * scale)
-            sample = _plus(sample, offset, -scale)
+        if self._offset is not None and linear.scale is not None:
+            change.add_(self._offset, alpha=of_sample * linear.scale[step])
+            sample = _plus(sample, self._offset, -linear.scale[step])
         result = method(**arguments | {"sample": sample, "model_output": _plus(output, change, 1 / of_output)})
         if shift is not None:
-            offset = self._held["offset"] = shift if offset is None else offset.add_(shift)
-        if offset is None or self.solver.scale is None:
+            self._offset = shift if self._offset is None else self._offset.add_(shift)
+        if self._offset is None or linear.scale is None:
             return result
-        return solver.with_sample(result, _plus(result[0], offset, float(self.solver.scale[step + 1])))
-
-    def _v_to_feed(self, step: int, given: Tensor, output: Tensor) -> tuple[Tensor, Tensor | None]:
-        assert self.solver is not None
-        weight, computed = self.solver.weight, not self._skipped[step]
-        last_output, self._held["output"] = self._held.get("output"), output.clone()
-        if self.correction is None or last_output is None:
-            self.correction = Correction(given, self._square, STALE_COPY if self._config.skips_steps else STALE_HEAD)
-            return given, None
-        if step != self.prior.switch:  # the change from one expert to the next says nothing of either
-            self.correction.observe(given, self._rows(output), self._rows(last_output), computed=computed)
-        if computed:
-            return self.correction.compute(self.prior, step, given, weight)
-        forecast = self.correction.forecast(self.prior, step)
-        return self.correction.skip(given, forecast, 0 if weight is None else float(weight[step])), None
+        return solver.with_sample(result, _plus(result[0], self._offset, linear.scale[step + 1]))
 
     def _batch(self, tensor: Tensor) -> Tensor:
         return tensor if (self.leader or self).batched else tensor[None]
@@ -176,23 +175,16 @@ class Corrector:
 
     def _conclude(self, result: Tensor) -> None:
         """After the last step: the request's one wait for the device."""
-        correction = self.correction
+        correction, profile = self._correction, self._config.profile
         if self.leader is not None:
             self.close()
         elif correction is not None and correction.misses and not result.is_meta:
-            columns = [
-                correction.fell_back,
-                self._square(self._rows(result)).sqrt(),
-                *(each[2] for each in correction.misses),
-            ]
-            fell_back, size, *misses = np.array(torch.cat(columns, 1).T.tolist())
-            relative = [
-                (a, b, miss / (size + 1e-30)) for (a, b, _), miss in zip(correction.misses, misses, strict=True)
-            ]
-            error = estimate_error(self.prior, relative)
-            profile = self._config.profile
+            size = self._square(self._rows(result)).sqrt() + 1e-30
+            columns = torch.cat([correction.fell_back, *(miss / size for miss in correction.misses.values())], 1)
+            fell_back, *misses = np.array(columns.T.tolist())
+            error = estimate_error(self.prior, dict(zip(correction.misses, misses, strict=True)))
             self.estimated_error = (profile.error_scale * error**profile.error_power if profile else error).tolist()
-            if fell_back.any() and self._corrects and not self._on_path:
+            if fell_back.any() and self._corrects and not self._nothing_skipped:
                 self._note(Note("forecast_fell_back", _FELL_BACK, warns=False))
 
 

@@ -17,11 +17,11 @@ def best_plan(prior: Prior, last: int, start: int, count: int, required: Collect
     # cost[b, k] is that of the gap from the computed step a = b - k - 1 to the next, b. Step `steps` is the end.
     b = np.arange(steps + 1)[:, None]
     a = np.maximum(b - 1 - np.arange(widest), 0)
-    tau = prior.tau
+    tau, c = prior.tau, prior.constants
     cost = (np.abs(tau[b] - tau[a + 1]) * (tau[b] - tau[a])) ** 1.5
-    cost /= (1 - np.append(prior.sigma, 0)[b] + prior.c.onset) ** prior.c.growth
-    cost[steps] *= prior.c.open_end
-    cost[prior.switch or 0] *= prior.c.switch_gap
+    cost /= (1 - np.append(prior.sigma, 0)[b] + c.onset) ** c.growth
+    cost[steps] *= c.open_end
+    cost[prior.switch or 0] *= c.switch_gap
     cost[(b < start) | (np.searchsorted(required, a, "right") < np.searchsorted(required, b))] = np.inf
     # total[b] is the least cost of reaching b with the steps placed so far.
     total, before = np.where(b[:, 0] == last, 0, np.inf), []

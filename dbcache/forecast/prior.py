@@ -19,7 +19,7 @@ SMALL_LATENT = 3 * 32 * 32  # the smallest that the constants were fitted on
 class Prior:
     sigma: Array
     switch: int | None  # the second expert's first step
-    c: Constants
+    constants: Constants
 
     @classmethod
     def of(
@@ -27,12 +27,8 @@ class Prior:
     ) -> Self:
         """A larger latent shows its layout through more noise, so it settles it sooner. Guidance does the same."""
         c = constants.CONSTANTS
-        onset = (
-            later
-            * c.onset
-            * (LARGE_LATENT / min(max(size, SMALL_LATENT), LARGE_LATENT)) ** c.small_latent
-            * (c.guided_onset if guided else 1)
-        )
+        smaller = LARGE_LATENT / min(max(size, SMALL_LATENT), LARGE_LATENT)
+        onset = later * c.onset * smaller**c.small_latent * (c.guided_onset if guided else 1)
         return cls(sigma, switch, c._replace(onset=onset, memory=c.memory * (c.guided_memory if guided else 1)))
 
     @cached_property
@@ -41,17 +37,18 @@ class Prior:
 
         Each step adds a little, since a schedule's authors put their steps where their model needs them.
         """
-        sigma = np.append(self.sigma, 0)
-        by_noise = np.log((1 - sigma + self.c.onset) / (sigma + self.c.tail))
-        return np.asarray(by_noise + np.linspace(0, self.c.by_steps, len(sigma)))
+        sigma, c = np.append(self.sigma, 0), self.constants
+        by_noise = np.log((1 - sigma + c.onset) / (sigma + c.tail))
+        return np.asarray(by_noise + np.linspace(0, c.by_steps, len(sigma)))
 
     def variogram(self, first: Sequence[int], second: Sequence[int]) -> Array:
         """gamma(i, j) = E|v_i - v_j|^2 / 2, if dv/dtau is a Matern process of order 3/2."""
         i, j = np.array(first)[:, None], np.array(second)[None]
-        u = np.abs(self.tau[i] - self.tau[j]) / self.c.memory
-        smooth = self.c.memory**2 * (2 * u - 3 + (3 + u) * np.exp(-u))
+        c = self.constants
+        u = np.abs(self.tau[i] - self.tau[j]) / c.memory
+        smooth = c.memory**2 * (2 * u - 3 + (3 + u) * np.exp(-u))
         other_expert = (i >= (self.switch or 0)) != (j >= (self.switch or 0))
-        return np.asarray(smooth + self.c.jitter**2 * (i != j) + self.c.switch_jump**2 * other_expert)
+        return np.asarray(smooth + c.jitter**2 * (i != j) + c.switch_jump**2 * other_expert)
 
     def weights(self, computed: Sequence[int], steps: Sequence[int]) -> Array:
         """A row for each of `steps`: the best guess of v_step - v_last, in the moves between the `computed` steps."""

@@ -11,6 +11,7 @@ from subjects import pipelines
 from subjects.builders import generate, wan_t2v
 from subjects.replica import ReplicaPipeline
 from subjects.weights import noise
+from tests.adapters.pipelines.reference import outcome
 from tests.forecast.support import gain, shortfall, uncorrected
 from tests.forecast.test_schedulers import BETAS, FLOW, Exact, V
 from tests.support import ALWAYS, Euler, blocks_run, sample
@@ -32,7 +33,7 @@ GUIDANCE = [
 ]
 
 
-LOSSES = {0: 1.2, 14: 0.6, 23: 0.9, 35: 0.4, 42: 10}  # in dB, by seed. In 42 the edit falls within the first gap
+LOSSES = {14: 0.6, 23: 0.9, 35: 0.4, 42: 10}  # in dB, by seed. In 42 the edit falls within the first gap
 
 
 @pytest.mark.parametrize("seed", [shortfall(n, by=f"{LOSSES[n]} dB") if n in LOSSES else n for n in range(48)])
@@ -63,11 +64,11 @@ def test_never_worse_than_reuse_over_schedulers_guidance_and_edits(seed):
     assert gain(ours, reuse, reference) > TIE
 
 
-def against_reuse(name, outputs=lambda pipe, call: [generate(pipe, call)], **changes):
+def against_reuse(name, outputs=lambda pipe, call: [generate(pipe, call)], speedup=2, **changes):
     pipe, call = pipelines.make(name)
     call |= {"num_inference_steps": 24} | changes
     references = outputs(pipe, call)
-    cache = enable_cache(pipe, DBCacheConfig(speedup=2))
+    cache = enable_cache(pipe, DBCacheConfig(speedup=speedup))
     ours, stats = outputs(pipe, call), cache.stats
     with uncorrected(), cache.override(plan=stats.plan):
         reused = outputs(pipe, call)
@@ -101,6 +102,14 @@ def test_video_and_audio_are_both_corrected(name, changes):
     assert len(gains) == 2 and min(gains) > 0
     assert len(stats.estimated_error) == 1  # MiniMax steps its tokens with no batch axis
     assert set(stats.note_codes) <= {"forecast_fell_back"}
+
+
+@pytest.mark.parametrize("name", ["LattePipeline", "StableAudioPipeline"])
+def test_an_output_that_is_steadier_than_v_is_reused_as_it_is(name):
+    """Untrained models that predict noise or EDM's mix. Forecasting their v loses up to 10 dB."""
+    (gained,), stats = against_reuse(name, lambda pipe, call: [outcome(pipe, call).output], speedup=3)
+    assert gained > TIE
+    assert stats.note_codes == ["forecast_fell_back"]
 
 
 @pytest.mark.parametrize("ar_step", [0, 2])

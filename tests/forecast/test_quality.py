@@ -10,7 +10,7 @@ import torch
 from dbcache import DBCacheConfig, calibrate, demo, disable_cache, enable_cache
 from dbcache.bench.metrics import psnr
 from subjects import flux_model
-from tests.forecast.support import shortfall
+from tests.forecast.support import gain, shortfall
 
 
 @functools.cache
@@ -40,6 +40,29 @@ def test_a_speedup_is_closer_than_fewer_steps_at_the_same_cost(speedup):
 def test_a_profile_from_other_prompts_is_no_loss():
     profile = calibrate(load(), [{"prompt": prompt} for prompt in flux_model.PROMPTS[6:10]], progress=False)
     assert score(DBCacheConfig(speedup=4, profile=profile)) > score(DBCacheConfig(speedup=4)) - 0.3
+
+
+def prompts_swap(step):
+    def swap(pipe, index, timestep, tensors):
+        return {"prompt_embeds": tensors["prompt_embeds"].roll(1, 0)} if index == step else {}
+
+    edit = {"callback_on_step_end": swap, "callback_on_step_end_tensor_inputs": ["prompt_embeds"]}
+    return edit | {"prompt": list(flux_model.PROMPTS[:4])}
+
+
+@pytest.mark.parametrize("step", [10, 14])
+def test_a_prompt_that_changes_as_a_gap_ends_is_not_spread_over_the_gap(step):
+    assert over_plain_reuse(flux_model.load_pipeline(), 3, num_inference_steps=28, **prompts_swap(step)) > 0
+
+
+def test_payback_does_not_spread_a_change_of_prompt_either():
+    pipe, call = flux_model.load_pipeline(), {"num_inference_steps": 28, "output_type": "latent"} | prompts_swap(14)
+
+    def run(**settings):
+        enable_cache(pipe, settings)
+        return pipe(**call, generator=torch.Generator().manual_seed(7))[0]
+
+    assert gain(run(payback=True), run(payback=False), run(enabled=False)) > 0
 
 
 TAYLOR = {"fn": 4, "threshold": 0.1, "forecast": "taylor"}
