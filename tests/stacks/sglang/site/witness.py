@@ -1,5 +1,6 @@
 """An SGLang plugin for the tests. It feeds the trained models their prompts, and writes down what each request did."""
 
+import inspect
 import os
 from pathlib import Path
 
@@ -12,6 +13,7 @@ STAGE = RUNTIME + "pipelines_core.stages.denoising.DenoisingStage."
 BLOCK_LISTS = ("blocks", "transformer_blocks", "single_transformer_blocks")
 
 blocks_run = torch.zeros((), dtype=torch.int64)
+graphs_run = torch.zeros((), dtype=torch.int64)
 watched = set()
 record = {}
 
@@ -27,6 +29,27 @@ def register():
     HookRegistry.register(
         RUNTIME + "server_args.server_args.ServerArgs._adjust_parallelism", keep_ranks, HookType.AROUND
     )
+    HookRegistry.register(RUNTIME + "utils.torch_compile.build_torch_compile_kwargs", trace_only, HookType.AROUND)
+    # Layerwise offloading expects these of a device.
+    torch.cpu.current_device, torch.cpu.empty_cache = lambda: 0, lambda: None
+
+
+def trace_only(build, **given):
+    """Inductor fails on the VAE on a CPU. The cache meets only the tracing, which is left as it is."""
+    from sglang.multimodal_gen.runtime.layers import layernorm
+
+    # These fallbacks, which a GPU does not take, are compiled themselves. Traced again, they lose their `self`.
+    for norm in layernorm._ScaleResidualNormScaleShift, layernorm._NormScaleShift:
+        norm.forward_native = inspect.unwrap(norm.forward_native)
+    return {name: value for name, value in build(**given).items() if name != "mode"} | {"backend": run_traced}
+
+
+def run_traced(graph, inputs):
+    def run(*args):
+        graphs_run.add_(1)
+        return graph(*args)
+
+    return run
 
 
 def keep_ranks(adjust, server_args):
@@ -61,7 +84,7 @@ def begin(stage, batch, server_args):
         for name in BLOCK_LISTS:
             for block in getattr(model, name, ()):
                 block.register_forward_pre_hook(count_block)
-    record.update(noise=batch.latents.clone(), blocks=[])
+    record.update(noise=batch.latents.clone(), blocks=[], graphs=0, offloaded=0)
 
 
 def count_block(block, args):
@@ -69,9 +92,13 @@ def count_block(block, args):
 
 
 def count_step(run_step, *args):
-    before = int(blocks_run)
+    blocks, graphs = int(blocks_run), int(graphs_run)
     run_step(*args)
-    record["blocks"].append(int(blocks_run) - before)
+    record["blocks"].append(int(blocks_run) - blocks)
+    record["graphs"] += int(graphs_run) - graphs
+    # An offloaded weight is left as a placeholder of one value.
+    matrices = (weight for model in watched for name, weight in model.named_parameters() if name.endswith("q.weight"))
+    record["offloaded"] = max(record["offloaded"], sum(weight.numel() <= 1 for weight in matrices))
 
 
 def write(_, stage, ctx, batch, server_args):
