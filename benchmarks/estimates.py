@@ -6,7 +6,7 @@ from scipy.stats import spearmanr
 
 import dbcache
 from benchmarks.pages import markdown
-from benchmarks.speedup import EVALUATION, FIRST_SEED, SUBJECTS, Subject
+from benchmarks.speedup import EVALUATION, FIRST_SEED, SUBJECTS
 from dbcache import demo
 from subjects import flux_model
 
@@ -34,7 +34,7 @@ def errors(subject):
 
 def sections():
     rows = []
-    for subject in SUBJECTS["flux"], SUBJECTS["wan"], Subject("Wan, unguided", demo, {"guidance_scale": 1.0}):
+    for subject in SUBJECTS["flux"], SUBJECTS["wan"], SUBJECTS["wan-unguided"]:
         estimated, true = errors(subject)
         within = np.mean([spearmanr(*pair)[0] for pair in zip(estimated, true, strict=True)])
         rows.append(

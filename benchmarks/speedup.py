@@ -70,6 +70,8 @@ SUBJECTS = {
     "wan": Subject("Wan, guided", demo, {}),
     "flux": Subject("FLUX, unguided", flux_model, {"num_inference_steps": 28}),
     "flux-guided": Subject("FLUX, guided", flux_model, GUIDED_FLUX),
+    "wan-12": Subject("Wan, guidance 12", demo, {"guidance_scale": 12.0}),
+    "wan-unguided": Subject("Wan, unguided", demo, {"guidance_scale": 1.0}),
 }
 
 

@@ -42,8 +42,10 @@ def demo(
 def _compare(prompt: str, configs: dict[str, DBCacheConfig], gif: Path, progress: Progress) -> str:
     """Run uncached and with each labelled config, write the GIF, and return the text to print."""
     loading = progress.add_task("loading", total=None)
+    import torch
     from transformers.utils import logging
 
+    torch.set_num_threads(1)  # the model is too small to gain from more, and on a busy machine they slow it tenfold
     logging.set_verbosity_error()  # silences a warning about image processors, which the demo does not use
     from dbcache import disable_cache, enable_cache
     from dbcache.bench.metrics import psnr

@@ -201,7 +201,8 @@ def test_two_ranks_calibrate_and_recommend_once(saved, tmp_path):
     calibrate = ["-m", "dbcache", "calibrate", *model, "--min-psnr", "5", "--out", tmp_path / "profile.json"]
     done = subprocess.run([*TORCHRUN, *calibrate], capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("Recommended: speedup=2.0") == 1 and "failed" not in done.stdout
+    # 2.5 leaves 3 of the 8 steps, the fewest that are tried.
+    assert done.stdout.count("Recommended: speedup=2.5") == 1 and "failed" not in done.stdout
     assert [path.name for path in tmp_path.iterdir()] == ["profile.json"]
 
 

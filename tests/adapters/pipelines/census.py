@@ -50,8 +50,8 @@ COMPUTE_IN_FULL = _named(
 # The rules under which the result on random weights is not close.
 THRESHOLD, SPEEDUP = "the threshold rule", "`speedup=`"
 SHORTFALLS = {
-    **_named((THRESHOLD,), "ChromaInpaint Lumina WanAnimate2Modular"),
-    **_named((THRESHOLD, SPEEDUP), "HunyuanDiT HunyuanDiTControlNet HunyuanDiTPAG StableAudio"),
+    **_named((THRESHOLD,), "ChromaInpaint Lumina StableAudio WanAnimate2Modular"),
+    **_named((THRESHOLD, SPEEDUP), "HunyuanDiT HunyuanDiTControlNet HunyuanDiTPAG"),
     **_named(
         (SPEEDUP,),
         "AceStep Allegro MiniMaxH3ImageModular PixArtAlpha "
