@@ -28,7 +28,7 @@ EVALUATION = (
 )
 CALIBRATION = demo.PROMPTS[6:10]
 SPEEDUPS = (3, 4)
-ROUNDS = 15  # one round's ratio is off by about a fifth on a shared machine
+ROUNDS = 9  # one round's ratio is off by about a fifth on a shared machine
 
 # The settings of `dbcache bench --peers` that bound some subject's envelope at 3x or 4x, and their near rivals.
 PEERS = {

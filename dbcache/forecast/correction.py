@@ -20,24 +20,35 @@ DRIFT = (1, 2)  # the lesser of those two, over the miss of the reused output. I
 # The output's change at a computed step, over its change at a skipped one. Under the step cache a skipped output is a
 # copy, so any change is the pipeline's own. Under the block cache the model's head still runs, and some is expected.
 STALE_COPY, STALE_HEAD = (16, 64), (3, 8)
+ERRATIC = (1, 1.5)  # the roughness. Under the block cache, changing outputs are preferred only if it is high too
+LAG = (0.45, 0.7)  # how far a gap's given outputs lie from its interpolation, relatively, over the roughness
 
 
 class Correction:
-    def __init__(self, v: Tensor, output: Tensor, square: Callable[[Tensor], Tensor], stale: tuple[int, int]) -> None:
-        """Starts from the first step. `square` gives each row's sum of squares, over all its shards."""
+    def __init__(self, v: Tensor, output: Tensor, square: Callable[[Tensor], Tensor], copies: bool) -> None:
+        """Starts from the first step. `square` gives each row's sum of squares, over all its shards.
+
+        `copies` says that skipped outputs are copies of computed ones, as under the step cache.
+        """
         self.computed, self.v, self.moves = [0], v, list[Tensor]()  # `moves` lead from one computed v to the next
-        self.output, self._square, self._stale = output.clone(), square, stale
+        self.output, self._square, self._copies = output.clone(), square, copies
         self._given_sum, self._fed_sum = torch.zeros_like(v), torch.zeros_like(v)  # of weight * (v_j - v), over the gap
         # A number for each row:
         self._computed_change, self._skipped_change, self._pull = v.new_zeros(3, len(v), 1)
         self._pace = torch.full_like(self._pull, torch.inf)  # the square of the last move, over the prior's
-        self._v_is_steady = torch.ones_like(self._pull)
+        self._v_is_steady, self._given_lags = v.new_ones(2, len(v), 1)
+        self._recent = v.new_zeros(2, len(v), 1)  # the misses and the moves, each halved at every computed step
         self.fell_back = torch.zeros_like(self._pull, dtype=torch.bool)
         self.misses: dict[tuple[int, int], Tensor] = {}  # by the two ends of each gap
 
     @property
     def nbytes(self) -> int:
         return sum(each.nbytes for each in (self.v, self.output, *self.moves, self._given_sum, self._fed_sum))
+
+    @property
+    def _roughness(self) -> Tensor:
+        """The forecast's recent misses, over the recent moves."""
+        return self._recent[0] / self._recent[1]
 
     def skip(self, prior: Prior, step: int, given: Tensor, output: Tensor, weight: Array | None) -> Tensor:
         """The v to step with, in place of the `given` one."""
@@ -63,12 +74,12 @@ class Correction:
         reuse_missed = (abs(v_per_output) * change.sqrt() + self._pull) ** 2
         is_smooth, forecast_holds = 1 - _ramp(pace / self._pace, JUMP), 1 - _ramp(missed / moved, LOSS)
         self._v_is_steady = 1 - _ramp(moved.minimum(missed) / reuse_missed, DRIFT)
-        trust = self._trust() * is_smooth
+        self._recent = self._recent / 2 + torch.stack([missed, moved])
 
         self.computed, self.v = [*self.computed, b][-DEPTH:], v
         self.moves = [*self.moves, is_smooth * move][1 - DEPTH :]
         self._pull = torch.zeros_like(moved)
-        shift = self._pay_back(prior, a, b, weight, trust) if weight is not None and b > a + 1 else None
+        shift = self._pay_back(prior, a, b, weight, is_smooth) if weight is not None and b > a + 1 else None
         self.moves = [forecast_holds * each for each in self.moves]
         self._pace = pace.masked_fill(moved == 0, torch.inf)
         self._skipped_change = self._skipped_change / 4  # so that trust returns some steps after a single change
@@ -83,10 +94,14 @@ class Correction:
     def _forecast(self, prior: Prior, step: int) -> Tensor:
         return _mix(self.moves, prior.weights(self.computed, [step])[0], self.v)
 
-    def _pay_back(self, prior: Prior, a: int, b: int, weight: Array, trust: Tensor) -> Tensor:
+    def _pay_back(self, prior: Prior, a: int, b: int, weight: Array, is_smooth: Tensor) -> Tensor:
         """Interpolate the gap, now that its end is known, and sum it as the solver would have."""
         mix = weight[a + 1 : b] @ (prior.weights(self.computed, range(a + 1, b)) + np.eye(len(self.moves))[-1])
-        shift = self._given_sum.lerp(_mix(self.moves, mix, torch.zeros_like(self.v)), trust) - self._fed_sum
+        interpolated = _mix(self.moves, mix, torch.zeros_like(self.v))
+        lag = self._square(self._given_sum - interpolated) / self._square(interpolated)
+        self._given_lags = torch.where(self._skipped_change > 0, _ramp(lag / self._roughness.clamp(max=1), LAG), 1)
+        trust = self._trust() * is_smooth
+        shift = self._given_sum.lerp(interpolated, trust) - self._fed_sum
         self._given_sum.zero_()
         self._fed_sum.zero_()
         # The model saw x before the shift. With its x0 kept, v_b gains `dv_dx * shift`, which changes the shift by
@@ -107,9 +122,12 @@ class Correction:
         return self._square(output - last) * ~blank
 
     def _trust(self) -> Tensor:
-        """0 where the given outputs are the better guess, as when they move on skipped steps as on computed ones."""
-        stand_still = _ramp(self._computed_change / self._skipped_change, self._stale)
-        return self._v_is_steady * torch.where(self._skipped_change > 0, stand_still, 1)
+        """0 where the given outputs are the better guess: they keep up with the model, or change unforeseeably."""
+        stand_still = _ramp(self._computed_change / self._skipped_change, STALE_COPY if self._copies else STALE_HEAD)
+        foreseeable = torch.where(self._skipped_change > 0, stand_still, 1)
+        if not self._copies:
+            foreseeable = foreseeable.maximum(1 - _ramp(self._roughness, ERRATIC))
+        return foreseeable * self._given_lags * self._v_is_steady
 
 
 def estimate_error(prior: Prior, misses: Mapping[tuple[int, int], Array]) -> Array:

@@ -17,7 +17,7 @@ from dbcache.adapters.experts import Call
 from dbcache.adapters.schedulers import Schedule
 from dbcache.adapters.solver import LinearSolver
 from dbcache.config import DBCacheConfig, Profile
-from dbcache.forecast.correction import STALE_COPY, STALE_HEAD, Correction, estimate_error
+from dbcache.forecast.correction import Correction, estimate_error
 from dbcache.forecast.edits import EditWatch
 from dbcache.forecast.prior import Prior
 from dbcache.hooks import Args, Kwargs, Method
@@ -109,7 +109,8 @@ class Corrector:
         self._shape = arguments["sample"].shape
         self._shards, self.size = self._ranks.shards_of(self._batch(arguments["sample"]))
         later = self._config.profile.later if self._config.profile else 1
-        own = Prior.of(self.prior.sigma, self.prior.switch, self.size, self.guided, later)
+        scale = max(self.schedule.guidance.values(), default=0) if self.guided else None
+        own = Prior.of(self.prior.sigma, self.prior.switch, self.size, scale, later)
         self.prior = own if self.leader is None else replace(own, constants=self.leader.prior.constants)
         if self._config.profile is not None and self.leader is None:
             self._check_profile(self._config.profile)
@@ -139,8 +140,7 @@ class Corrector:
         fed = given = (rows * of_output).add_(self._rows(sample), alpha=of_sample)
         shift = None
         if self._correction is None:
-            stale = STALE_COPY if self._config.skips_steps else STALE_HEAD
-            self._correction = Correction(given, rows, self._square, stale)
+            self._correction = Correction(given, rows, self._square, copies=self._config.skips_steps)
         elif self._skipped[step]:
             fed = self._correction.skip(self.prior, step, given, rows, linear.weight)
         else:

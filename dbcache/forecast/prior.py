@@ -13,6 +13,7 @@ from dbcache.forecast.constants import Constants
 
 LARGE_LATENT = 16 * 64 * 64  # the values of a picture of 512 x 512
 SMALL_LATENT = 3 * 32 * 32  # the smallest that the constants were fitted on
+GUIDANCE = (4, 12)  # the range of scales that is told apart. `guided_onset` holds at the first
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,13 +24,14 @@ class Prior:
 
     @classmethod
     def of(
-        cls, sigma: Array, switch: int | None, size: int = LARGE_LATENT, guided: bool = False, later: float = 1
+        cls, sigma: Array, switch: int | None, size: int = LARGE_LATENT, scale: float | None = None, later: float = 1
     ) -> Self:
-        """A larger latent shows its layout through more noise, so it settles it sooner. Guidance does the same."""
+        """A larger latent shows its layout through more noise, and settles it sooner. So does a guidance `scale`."""
         c = constants.CONSTANTS
         smaller = LARGE_LATENT / min(max(size, SMALL_LATENT), LARGE_LATENT)
-        onset = later * c.onset * smaller**c.small_latent * (c.guided_onset if guided else 1)
-        return cls(sigma, switch, c._replace(onset=onset, memory=c.memory * (c.guided_memory if guided else 1)))
+        strength = 0 if scale is None else (float(np.clip(scale, *GUIDANCE)) - 1) / (GUIDANCE[0] - 1)
+        onset = later * c.onset * smaller**c.small_latent * c.guided_onset**strength
+        return cls(sigma, switch, c._replace(onset=onset, memory=c.memory * (c.guided_memory if strength else 1)))
 
     @cached_property
     def tau(self) -> Array:

@@ -34,6 +34,15 @@ def test_a_larger_latent_gets_earlier_steps():
     assert plans[-1][:2] == [1, 2]
 
 
+def test_stronger_guidance_gets_earlier_steps():
+    pipe, call = wan_t2v()
+    cache, sums = enable_cache(pipe, DBCacheConfig(speedup=3)), []
+    for scale in 4, 12:
+        generate(pipe, call | {"guidance_scale": scale, "num_inference_steps": 40})
+        sums.append(sum(step for step, digit in enumerate(cache.stats.plan) if digit == "1"))
+    assert sums[1] < sums[0]
+
+
 def test_the_forecast_goes_through_the_computed_steps_and_damps_the_slope():
     prior = Prior.of(typical_sigmas(50), None)
     np.testing.assert_allclose(prior.weights([10, 20, 30], [10, 20, 30]), [[-1, -1], [0, -1], [0, 0]], atol=1e-9)

@@ -68,7 +68,7 @@ def test_payback_does_not_spread_a_change_of_prompt_either():
 TAYLOR = {"fn": 4, "threshold": 0.1, "forecast": "taylor"}
 
 
-@pytest.mark.parametrize(("settings", "least"), [({}, 4), (TAYLOR, 0), shortfall(TAYLOR, 4, by="it gains 3.1 dB")])
+@pytest.mark.parametrize(("settings", "least"), [({}, 15), (TAYLOR, 4)])
 def test_payback_gains_on_the_threshold_rule(settings, least):
     assert score(DBCacheConfig(**settings, payback=True)) > score(DBCacheConfig(**settings)) + least
 
