@@ -36,7 +36,7 @@ class Correction:
         # A number for each row:
         self._computed_change, self._skipped_change, self._pull = v.new_zeros(3, len(v), 1)
         self._pace = torch.full_like(self._pull, torch.inf)  # the square of the last move, over the prior's
-        self._v_is_steady, self._given_lags = v.new_ones(2, len(v), 1)
+        self._v_is_steady, self._given_lags = torch.ones_like(self._pace), torch.ones_like(self._pace)
         self._recent = v.new_zeros(2, len(v), 1)  # the misses and the moves, each halved at every computed step
         self.fell_back = torch.zeros_like(self._pull, dtype=torch.bool)
         self.misses: dict[tuple[int, int], Tensor] = {}  # by the two ends of each gap
@@ -126,7 +126,7 @@ class Correction:
         stand_still = _ramp(self._computed_change / self._skipped_change, STALE_COPY if self._copies else STALE_HEAD)
         foreseeable = torch.where(self._skipped_change > 0, stand_still, 1)
         if not self._copies:
-            foreseeable = foreseeable.maximum(1 - _ramp(self._roughness, ERRATIC))
+            foreseeable = torch.maximum(foreseeable, 1 - _ramp(self._roughness, ERRATIC))
         return foreseeable * self._given_lags * self._v_is_steady
 
 
