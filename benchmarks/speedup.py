@@ -124,8 +124,9 @@ def sections(subjects):
 
 
 def figure(subjects):
-    shown = list(subjects.items())[:2]
-    return plot.svg([plot.Panel(f"{title}: PSNR, dB", results.rows, "psnr") for title, results in shown])
+    """Without the profiles' rows, which would hide those that they equal."""
+    rows = {title: [row for row in results.rows if "profile=" not in row.name] for title, results in subjects.items()}
+    return plot.svg([plot.Panel(f"{title}: PSNR, dB", rows[title], "psnr") for title in list(rows)[:2]])
 
 
 def budgets(results):
