@@ -159,12 +159,15 @@ class Plugin:
         steers = config.skips_steps or config.payback or calibrating
         kinds = ["sp", "tp", "cfg"] if steers or stage._cache_dit_joint_cfg_decision() else ["sp", "tp"]
         groups = [_find(f"distributed.parallel_state:get_{kind}_group")() for kind in kinds]
+        valid = valid_tokens(stage.transformer, batch, groups[0].rank_in_group, groups[0].world_size)
+        if config.payback and groups[2].rank_in_group > 0:
+            valid = 0  # the first branch decides for all, as on one rank
         cache = dbcache.enable_cache(
             _experts(stage),
             config,
             each_list=type(stage.transformer).__name__ != "FluxTransformer2DModel",  # as cache-dit's registry has it
             group=[group.device_group for group in groups],
-            valid_tokens=valid_tokens(stage.transformer, batch, groups[0].rank_in_group, groups[0].world_size),
+            valid_tokens=valid,
         )
         start = ctx.to_kwargs() if calibrating else {}
         scale = server_args.pipeline_config.get_classifier_free_guidance_scale(batch, batch.guidance_scale)

@@ -278,6 +278,7 @@ class _CachedForward:
         adapter = getattr(experts[0], "_cache_dit_adapter_config", None)
         lists = list(adapter.block_forward_patterns) if adapter else None
         tokens, weights, branches = _groups()
+        follows = config.payback and branches.rank() > 0  # the first branch decides for all, as on one rank
         together = config.skips_steps or config.payback or self._service.calibrates or self._for_cache_dit
         self._cache = dbcache.enable_cache(
             experts,
@@ -285,7 +286,7 @@ class _CachedForward:
             blocks=lists,
             each_list=lists is not None,
             group=[tokens, weights, branches] if together else [tokens, weights],  # else each branch decides alone
-            valid_tokens=_valid_tokens,
+            valid_tokens=(lambda: 0) if follows else _valid_tokens,
         )
         return self._cache
 
