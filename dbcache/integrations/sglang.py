@@ -160,7 +160,7 @@ class Plugin:
         kinds = ["sp", "tp", "cfg"] if steers or stage._cache_dit_joint_cfg_decision() else ["sp", "tp"]
         groups = [_find(f"distributed.parallel_state:get_{kind}_group")() for kind in kinds]
         valid = valid_tokens(stage.transformer, batch, groups[0].rank_in_group, groups[0].world_size)
-        if config.payback and groups[2].rank_in_group > 0:
+        if config.payback and groups[2].rank_in_group > 0 and not stage._cache_dit_joint_cfg_decision():
             valid = 0  # the first branch decides for all, as on one rank
         cache = dbcache.enable_cache(
             _experts(stage),
