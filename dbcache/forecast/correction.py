@@ -25,13 +25,14 @@ LAG = (0.45, 0.7)  # how far a gap's given outputs lie from its interpolation, r
 
 
 class Correction:
-    def __init__(self, v: Tensor, output: Tensor, square: Callable[[Tensor], Tensor], copies: bool) -> None:
+    def __init__(self, v: Tensor, output: Tensor, square: Callable[[Tensor], Tensor], copies: bool, is_v: bool) -> None:
         """Starts from the first step. `square` gives each row's sum of squares, over all its shards.
 
-        `copies` says that skipped outputs are copies of computed ones, as under the step cache.
+        `copies` says that skipped outputs are copies of computed ones, as under the step cache. `is_v` says that the
+        output is v itself. Otherwise v holds a multiple of x, which hides how rough the output is.
         """
         self.computed, self.v, self.moves = [0], v, list[Tensor]()  # `moves` lead from one computed v to the next
-        self.output, self._square, self._copies = output.clone(), square, copies
+        self.output, self._square, self._copies, self._is_v = output.clone(), square, copies, is_v
         self._given_sum, self._fed_sum = torch.zeros_like(v), torch.zeros_like(v)  # of weight * (v_j - v), over the gap
         # A number for each row:
         self._computed_change, self._skipped_change, self._pull = v.new_zeros(3, len(v), 1)
@@ -125,7 +126,7 @@ class Correction:
         """0 where the given outputs are the better guess: they keep up with the model, or change unforeseeably."""
         stand_still = _ramp(self._computed_change / self._skipped_change, STALE_COPY if self._copies else STALE_HEAD)
         foreseeable = torch.where(self._skipped_change > 0, stand_still, 1)
-        if not self._copies:
+        if self._is_v and not self._copies:
             foreseeable = torch.maximum(foreseeable, 1 - _ramp(self._roughness, ERRATIC))
         return foreseeable * self._given_lags * self._v_is_steady
 

@@ -140,7 +140,7 @@ class Corrector:
         fed = given = (rows * of_output).add_(self._rows(sample), alpha=of_sample)
         shift = None
         if self._correction is None:
-            self._correction = Correction(given, rows, self._square, copies=self._config.skips_steps)
+            self._correction = Correction(given, rows, self._square, self._config.skips_steps, is_v=of_sample == 0)
         elif self._skipped[step]:
             fed = self._correction.skip(self.prior, step, given, rows, linear.weight)
         else:
