@@ -16,7 +16,8 @@ from benchmarks import speedup
 from benchmarks.pages import DOCS, ROOT, publish
 from benchmarks.pool import run
 
-PARTS = ("speedup", "replicas", "estimates", "compatibility", "memory", "overhead", "demo")
+UNTIMED = ("pretrained", "short_runs", "replicas", "estimates", "compatibility", "memory")
+PARTS = (*UNTIMED, "speedup", "overhead", "demo")
 WORKERS = 2
 
 
@@ -40,10 +41,12 @@ def main():
     parts = options.parts or PARTS
     os.environ["OMP_NUM_THREADS"] = "1"  # for numpy in the workers; the models are too small to gain from more
     subjects = (options.subject or list(speedup.SUBJECTS)) if "speedup" in parts else []
-    untimed = [(part, "sections") for part in ("replicas", "estimates", "compatibility", "memory") if part in parts]
+    untimed = [(part, "sections") for part in UNTIMED if part in parts]
     run(untimed + [("speedup", "score", name, options) for name in subjects], WORKERS)
 
     # What is timed runs alone.
+    if "pretrained" in parts and options.rounds:
+        run([("pretrained", "timings")], workers=1)
     if subjects:
         run([("speedup", "time", subjects, options)] if options.rounds else [], workers=1)
         found = speedup.load(subjects, options)

@@ -96,7 +96,7 @@ def wide_wan(heads=40, blocks=8, **config):
 
 def generation(rounds=2 if GPU else 15):
     """Seconds for a whole generation at the default settings: under dbcache, under cache-dit, and uncached."""
-    config = DBCacheConfig()
+    config = DBCacheConfig(threshold=0.24)
     ours, peer, uncached = (Contender() for _ in range(3))
     enable_cache(ours.pipe, config)
     peer.pipe.__class__ = type("WanPipeline", (type(peer.pipe),), {})  # cache-dit patches the class

@@ -1,4 +1,4 @@
-"""`speedup=` and its peers on the small trained models: the README's table, and those of docs/benchmarks.md."""
+"""`speedup=` and its peers on the small trained models: the tables of docs/benchmarks.md."""
 
 from dataclasses import dataclass
 from types import ModuleType
@@ -69,7 +69,8 @@ GUIDED_FLUX = {"num_inference_steps": 50, "true_cfg_scale": 3.0, "negative_promp
 SUBJECTS = {
     "wan": Subject("Wan, guided", demo, {}),
     "flux": Subject("FLUX, unguided", flux_model, {"num_inference_steps": 28}),
-    "flux-guided": Subject("FLUX, guided", flux_model, GUIDED_FLUX),
+    "flux-guided": Subject("FLUX, guidance 3", flux_model, GUIDED_FLUX),
+    "flux-guided-4": Subject("FLUX, guidance 4", flux_model, GUIDED_FLUX | {"true_cfg_scale": 4.0}),
     "wan-12": Subject("Wan, guidance 12", demo, {"guidance_scale": 12.0}),
     "wan-unguided": Subject("Wan, unguided", demo, {"guidance_scale": 1.0}),
 }
@@ -95,7 +96,7 @@ def score(name, options):
         key = digest(runner.results.model_dump_json(include={"code", "model", "calls"}).encode())
         if not (profile := runner.out / f"profile-{key}.json").exists() or "dbcache" in options.redo:
             dbcache.calibrate(runner.pipe, SUBJECTS[name].calls(CALIBRATION, 0), progress=False).save(profile)
-        configs = [{}, {"payback": True}]
+        configs = [{"threshold": 0.24}, {"payback": True}, {}]
         configs += [{"speedup": speedup, "profile": each} for speedup in SPEEDUPS for each in (None, profile)]
         runner.score([*map(ours, configs), *others])
         if failed := [f"{row.title}: {row.error}" for row in runner.results.rows if row.error]:
@@ -170,10 +171,11 @@ def each_peer(title, results):
 
 
 def threshold(title, results):
-    plain, payback = (results.find(DBCACHE, name).quality for name in ("defaults", "payback=true"))
+    plain, payback = (results.find(DBCACHE, name).quality for name in ("threshold=0.24", "payback=true"))
     yield {
         "subject": title,
         "counted": f"{plain.counted_speedup:.1f}x",
         "PSNR": f"{plain.psnr:.1f}",
         "`payback=True`": f"{payback.psnr:.1f}",
+        "no settings, at 2x": f"{results.find(DBCACHE, 'defaults').quality.psnr:.1f}",
     }

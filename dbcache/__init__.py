@@ -1,6 +1,6 @@
 """Faster diffusion transformers, by not recomputing what barely changed since the last denoising step.
 
-cache = enable_cache(pipe, DBCacheConfig(speedup=3))
+cache = enable_cache(pipe, speedup=3)
 """
 
 import importlib

@@ -1,8 +1,6 @@
 """`enable_cache`, `disable_cache`, and the handle through which users steer and read the cache."""
 
-import functools
 import inspect
-import logging
 import operator
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,6 +14,7 @@ from dbcache.adapters import private
 from dbcache.adapters.schedulers import Schedule, check_scheduler
 from dbcache.config import DBCacheConfig
 from dbcache.config.environment import switched_off
+from dbcache.config.model import overridden
 from dbcache.engine import caller, routing
 from dbcache.engine.installation import Installation, unless_switched_off
 from dbcache.engine.steps import CountedSteps, MarkedSteps, SchedulerSteps, StepSource
@@ -35,13 +34,14 @@ def enable_cache(
     group: dist.ProcessGroup | Sequence[dist.ProcessGroup] | None = None,
     valid_tokens: int | Callable[[], int] | None = None,
     on_request: Callable[[Stats], object] | None = None,
+    **settings: Any,
 ) -> "Cache":
     """Cache a pipeline, a bare model, or a list of two experts. A second call replaces the first.
 
-        cache = enable_cache(pipe, DBCacheConfig(speedup=3))
+        cache = enable_cache(pipe, speedup=3)
 
     Args:
-        config: A config or a dictionary of settings. Without one, the environment gives the settings.
+        config: A config or a dictionary of settings. With none, and no `settings`, the environment gives them.
         scheduler: For a bare model, the diffusers scheduler of your loop. See `Cache.request` if there is none.
         steps: For a bare model whose loop you cannot touch: count its calls, `calls_per_step` to a step.
         blocks: The model's blocks, where dbcache cannot find them: modules, their names, or lists of either.
@@ -50,9 +50,13 @@ def enable_cache(
             that and any others that the blocks use.
         valid_tokens: How many of this rank's tokens are not padding, or a function that tells.
         on_request: Called with each request's stats as it ends, also if it failed.
+        settings: Any of the config's fields, such as `speedup=3`. They change `config`, if that is given too.
     """
-    bare_call = config is None
-    config = DBCacheConfig.from_env() if config is None else DBCacheConfig.model_validate(config)
+    if config is None:
+        config = DBCacheConfig(**settings) if settings else DBCacheConfig.from_env()
+    else:
+        config = DBCacheConfig.model_validate(config)
+        config = overridden(config, settings) if settings else config
     found = Target(target, blocks, each_list, group, valid_tokens)
     source = _standing_source(found.pipe, scheduler, steps, calls_per_step)
     if not (on_request is None or callable(on_request)) or inspect.iscoroutinefunction(on_request):
@@ -60,8 +64,6 @@ def enable_cache(
     found.describe(unless_switched_off(config))
     if config.enabled and switched_off():
         logger.warning("the cache is off, because DBCACHE_ENABLED is false")
-    elif bare_call and config.enabled and config.model_fields_set <= {"enabled"}:
-        _suggest_speedup()
     with routing.lock:
         installation = routing.enabled.get(found.keys[0])
         if installation is None or installation.target.keys != found.keys:
@@ -180,11 +182,3 @@ def _count(name: str, value: Any) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < 1:
         raise ValueError(f"{name} is {value!r}, but must be a whole number from 1")
     return int(value)
-
-
-@functools.cache
-def _suggest_speedup() -> None:
-    logging.getLogger("dbcache.settings").warning(
-        "no settings were given, so the threshold rule runs at its defaults. DBCacheConfig(speedup=2), or "
-        "DBCACHE_SPEEDUP=2, is the better start: it gives a closer picture for the same work"
-    )

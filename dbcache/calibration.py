@@ -13,14 +13,14 @@ from rich.progress import track
 from dbcache import hooks
 from dbcache.adapters.calls import check_call, guidance_of, replay
 from dbcache.adapters.distributed import is_main
-from dbcache.adapters.solver import Array
 from dbcache.api import Cache
 from dbcache.config import DBCacheConfig, Profile
 from dbcache.engine import caller, routing
 from dbcache.engine.installation import Installation
 from dbcache.engine.target import Target
-from dbcache.forecast.corrector import Corrector
+from dbcache.forecast.path import Array
 from dbcache.stats import logger
+from dbcache.stepcache.corrector import Corrector
 
 SPEEDUPS = (2.3, 4.6)
 LATER = (1, 1 / 3, 3)  # factors on the prior's onset; the first is no change
@@ -112,8 +112,8 @@ class Calibration:
             version=3,
             experts=tuple(self._target.identities().items()),
             scheduler=type(corrector.schedule.scheduler).__name__,
-            levels=corrector.prior.sigma.tolist(),
-            switch=corrector.prior.switch,
+            levels=corrector.path.sigma[:-1].tolist(),
+            switch=corrector.path.switch,
             size=corrector.size,
             guided=corrector.guided,
             guidance=tuple(corrector.schedule.guidance.items()),

@@ -14,6 +14,7 @@ class Reason(StrEnum):
 
     FIRST = "first step"
     NEW_INPUT = "input of another shape"
+    NEW_BRANCH = "new branch or conditioning"
     WARMUP = "warm-up"
     MASK = "mask"
     MAX_CACHED = "max_cached"

@@ -274,3 +274,31 @@ def pixart():
     return _from_zoo(
         diffusers.PixArtSigmaPipeline, "PixArtTransformer2DModel", _captioned(32), scheduler, out_channels=8
     )
+
+
+def _stable_diffusion(cls, call=(), **config):
+    unet = build(
+        diffusers.UNet2DConditionModel,
+        sample_size=8,
+        block_out_channels=(8, 16),
+        layers_per_block=1,
+        norm_num_groups=2,
+        cross_attention_dim=TEXT,
+        attention_head_dim=2,
+        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"),
+        up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
+        **config,
+    )
+    betas = {"beta_schedule": "scaled_linear", "beta_start": 0.00085, "beta_end": 0.012}
+    scheduler = diffusers.DDIMScheduler(**betas, clip_sample=False, steps_offset=1)
+    call = _prompts() | {"latents": noise(1, 4, 8, 8), "guidance_scale": 3.0} | dict(call)
+    return _pipeline(cls, call, unet=unet, vae=_image_vae(), scheduler=scheduler)
+
+
+def stable_diffusion():
+    return _stable_diffusion(diffusers.StableDiffusionPipeline)
+
+
+def stable_diffusion_xl():
+    sizes = {"addition_time_embed_dim": 4, "projection_class_embeddings_input_dim": 6 * 4 + TEXT}
+    return _stable_diffusion(diffusers.StableDiffusionXLPipeline, POOLED, addition_embed_type="text_time", **sizes)

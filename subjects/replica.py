@@ -18,18 +18,29 @@ VALUES = 16 * 128 * 128
 COUNTS = (16, *(48 * 4**level for level in range(7)))  # of each octave, the coarsest first
 SIZES = tuple(min(count, 384) for count in COUNTS)
 GROUP, COMPONENTS, PARENTS = 4, 8, 16
-# `published` is fitted to the published figures: see `make bench PARTS=replicas`.
+# `python -m training.replica` fits these to the published figures.
+FITTED = {
+    "width": 0.135,
+    "inherited": 0.648,
+    "gain": 1.848,
+    "jitter": 0.035,
+    "rising": 1.705,
+    "coarse": 1.118,
+    "unit": 22.166,
+}
+# Factors on those.
 KINDS = {
-    "published": {"width": 0.2, "inherited": 0.7, "gain": 1.65, "jitter": 0.03},
-    "rougher": {"width": 0.15, "inherited": 0.7, "gain": 1.8, "jitter": 0.04},
-    "milder": {"width": 0.3, "inherited": 0.6, "gain": 1.4, "jitter": 0.015},
+    "published": {},
+    "rougher": {"width": 0.75, "gain": 1.1, "jitter": 1.33},
+    "milder": {"width": 1.5, "inherited": 0.85, "gain": 0.85, "jitter": 0.5},
 }
 
 
 class Replica(nn.Module):
     """Predicts the flow's velocity. With `prompted=False`, the coarse octaves lack the prompt's share."""
 
-    def __init__(self, seed, width, inherited, gain, jitter):
+    def __init__(self, seed, width, inherited, gain, jitter, rising, coarse, unit):
+        """Each coarser octave has `rising` times the energy. `coarse` and `unit` say how a picture shows them."""
         super().__init__()
         self.blocks = nn.ModuleList([nn.Identity(), nn.Identity()])  # for the cache to count
         self.width, self.inherited, self.gain, self.jitter = width, inherited, gain, jitter
@@ -38,7 +49,7 @@ class Replica(nn.Module):
         def draw(*shape):
             return torch.randn(shape, generator=generator)
 
-        rising = 1.5 ** torch.arange(6.0, -1, -1)
+        rising = rising ** torch.arange(6.0, -1, -1)
         energy = torch.cat([2 / 3 * rising / rising.sum(), torch.tensor([1 / 3])])
         self.spreads = (energy * VALUES / torch.tensor(COUNTS)).sqrt().tolist()
         self.centres = [math.sqrt(1 - width**2) * draw(size // GROUP, COMPONENTS, GROUP) for size in SIZES]
@@ -50,7 +61,9 @@ class Replica(nn.Module):
         self.rates, self.phases = 60 * draw(sum(SIZES)), 9 * draw(sum(SIZES))
         sizes = torch.tensor(SIZES)
         self.scale = (torch.tensor(COUNTS) / sizes * sum(SIZES) / VALUES).sqrt().repeat_interleave(sizes)
-        self.per_octave = 1 / (self.scale * (torch.tensor(self.spreads) * sizes.sqrt()).repeat_interleave(sizes))
+        shown = coarse ** -torch.arange(float(len(SIZES)))
+        per_octave = (shown / shown.sum() / unit / sizes).sqrt() / torch.tensor(self.spreads)
+        self.per_value = per_octave.repeat_interleave(sizes) / self.scale
 
     def forward(self, x, timestep, prompted=True):
         for block in self.blocks:
@@ -80,16 +93,16 @@ class Replica(nn.Module):
         return torch.randn(samples, sum(SIZES), generator=torch.Generator().manual_seed(seed)) * self.scale
 
     def psnr(self, result, reference):
-        """For each sample. The octaves count alike, as in a decoded picture, whose spread is a quarter of its range."""
-        error = ((result - reference) * self.per_octave).square().sum(1) / len(SIZES)
-        return -10 * torch.log10(error / 16)
+        """For each sample."""
+        return -10 * torch.log10(((result - reference) * self.per_value).square().sum(1))
 
 
 class ReplicaPipeline:
-    """Its latent holds the replica's values `copies` times over, so that it is as large as a 512 x 512 picture's."""
+    """Its latent holds the replica's values `copies` times over, so that it is as large as FLUX's."""
 
-    def __init__(self, kind="published", seed=0, solver="Euler", copies=28):
-        self.transformer, self.copies = Replica(seed, **KINDS[kind]), copies
+    def __init__(self, kind="published", seed=0, solver="Euler", copies=128, fitted=FITTED):
+        values = {name: value * KINDS[kind].get(name, 1) for name, value in fitted.items()}
+        self.transformer, self.copies = Replica(seed, **values), copies
         if solver == "Euler":
             self.scheduler = FlowMatchEulerDiscreteScheduler(shift=3.16)
         else:

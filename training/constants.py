@@ -1,139 +1,112 @@
 """Fit the forecaster's constants, and write them into dbcache/forecast/constants.py.
 
-    python -m training.constants    # about five minutes on one core; --stage NAME runs one stage
+    python -m training.constants    # about two hours on two cores; --stage NAME runs one stage
 
-Each stage moves its constants, one at a time, by factors that shrink, for the best mean PSNR of real cached runs. It
-starts from the values in the file. No stage sees the benchmarks' prompts, seeds or replicas.
+A stage moves its constants, one at a time, for the best mean PSNR of real cached runs. It starts from the values in
+the file. The stage `large` is in plans.py. No stage sees the benchmarks' prompts, seeds or replicas.
 """
 
 import argparse
 import functools
+import multiprocessing
 import re
 from pathlib import Path
 from statistics import fmean, median
 
 import torch
 
-from dbcache import DBCacheConfig, demo, disable_cache, enable_cache
+from dbcache import demo, disable_cache, enable_cache
 from dbcache.forecast import constants
-from subjects import flux_model
+from subjects import flux_model, pretrained
 from subjects.replica import ReplicaPipeline
+from training import plans
 
-LEAST_GAIN = 0.03  # dB; a smaller one is chance
-
-
-class Subject:
-    """A batch of prompts or seeds, its uncached result, and the numbers of computed steps to try."""
-
-    def __init__(self, pipe, call, counts, psnr, large=False):
-        self.pipe, self.call, self.counts, self.psnr, self.large = pipe, call, counts, psnr, large
-        self.reference = self._generate()
-
-    def _generate(self):
-        if isinstance(self.pipe, ReplicaPipeline):
-            return self.pipe(**self.call)
-        return self.pipe(**self.call, generator=torch.Generator().manual_seed(1), output_type="latent")[0]
-
-    @functools.cache  # noqa: B019  (subjects last as long as the process)
-    def run(self, values, count):
-        """The result, and its estimated error."""
-        # A replica's latent is a sample of a large one, so its size must not count.
-        constants.CONSTANTS = values._replace(small_latent=0) if self.large else values
-        cache = enable_cache(self.pipe, DBCacheConfig(speedup=self.call["num_inference_steps"] / count))
-        result = self._generate()
-        disable_cache(self.pipe)
-        return result, cache.stats.estimated_error
-
-    def score(self, values):
-        """Fewer computed steps count for more: the picture is poorest there, and a loss shows most."""
-        scores = [float(self.psnr(self.run(values, count)[0], self.reference).mean()) for count in self.counts]
-        return fmean(scores, weights=[count**-2 for count in self.counts])
+LEAST_GAIN = 0.1  # dB; a smaller one is chance
+CLOSE_ENOUGH = 50  # dB; beyond that a gain counts for a quarter, so that the easy subjects do not decide
 
 
-@functools.cache
 def replica(kind, seed, solver, guidance=1.0):
-    pipe = ReplicaPipeline(kind, seed, solver, copies=1)
-    call = {"seed": seed, "samples": 20, "num_inference_steps": 50, "guidance_scale": guidance}
-    return Subject(pipe, call, (9, 13, 21) if solver == "Euler" else (13, 17), pipe.psnr, large=True)
+    pipe = ReplicaPipeline(kind, seed, solver)
+    return pipe, lambda: pipe(seed, 12, guidance_scale=guidance), pipe.psnr
+
+
+def small(name, steps, guidance):
+    model = {"wan": demo, "flux": flux_model}[name]
+    pipe, prompts = model.load_pipeline(), list(model.PROMPTS)
+    pipe.set_progress_bar_config(disable=True)
+    call = {"num_inference_steps": steps, "output_type": "latent", "negative_prompt": [""] * len(prompts)}
+    call["guidance_scale" if name == "wan" else "true_cfg_scale"] = guidance
+    return pipe, lambda: pipe(prompts, **call, generator=torch.Generator().manual_seed(1))[0], pretrained.psnr
+
+
+def cifar(scheduler):
+    pipe = pretrained.Sampler(pretrained.SCHEDULERS[scheduler]())
+    return pipe, lambda: pipe(seed=1, samples=6), pretrained.psnr
 
 
 @functools.cache
-def small(name, counts, samples=8, karras=False, **call):
-    model = {"wan": demo, "flux": flux_model}[name]
-    pipe = model.load_pipeline()
-    if karras:
-        pipe.scheduler = type(pipe.scheduler)(use_karras_sigmas=True)
-    pipe.set_progress_bar_config(disable=True)
-    return Subject(pipe, call | {"prompt": list(model.PROMPTS[:samples])}, counts, picture_psnr)
+def load(build, *arguments):
+    """The pipeline, what generates its batch, the measure, the uncached result, and its number of steps."""
+    torch.set_num_threads(1)
+    pipe, generate, psnr = build(*arguments)
+    return pipe, generate, psnr, generate(), len(pipe.scheduler.timesteps)
 
 
-def picture_psnr(result, reference):
-    return -10 * torch.log10((result.clamp(-1, 1) - reference.clamp(-1, 1)).flatten(1).square().mean(1) / 4)
+def run(values, case):
+    """A case is a subject and a number of calls. Returns its PSNR, and each sample's true error over the estimate."""
+    (*subject, calls), constants.CONSTANTS = case, values
+    pipe, generate, psnr, reference, steps = load(*subject)
+    cache = enable_cache(pipe, speedup=steps / calls)
+    result = generate()
+    disable_cache(pipe)
+    true = (result - reference).flatten(1).norm(dim=1) / reference.flatten(1).norm(dim=1)
+    return float(psnr(result, reference).mean()), (true / torch.tensor(cache.stats.estimated_error)).tolist()
 
 
-def unguided_replicas():
-    """No milder one: its gains are large and easy, and would decide."""
-    return [replica("published", 10, "Euler"), replica("published", 12, "Euler"), replica("rougher", 11, "UniPC")]
-
-
-def flux():
-    return small("flux", (7, 9), num_inference_steps=28)
-
-
-def karras_flux():
-    """Most of its steps lie at little noise."""
-    return small("flux", (9,), karras=True, num_inference_steps=28)
-
-
-def wan():
-    return small("wan", (10, 13), num_inference_steps=40, guidance_scale=4.0)
-
-
-def guided():
-    guided_flux = small("flux", (12,), 4, num_inference_steps=50, true_cfg_scale=3.0, negative_prompt="")
-    return [replica("milder", 13, "UniPC", 3.0), wan(), wan(), guided_flux]  # Wan counts twice: it is the roughest
-
-
+REPLICAS = [
+    (replica, *subject, calls)
+    for subject, counts in (
+        (("published", 10, "Euler"), (9, 13, 21)),
+        (("rougher", 11, "UniPC"), (13, 17)),
+        (("milder", 13, "UniPC", 3.0), (13,)),
+    )
+    for calls in counts
+]
+TRAINED = [
+    (cifar, "DDIM, unclipped", 10),
+    (cifar, "flow, UniPC", 10),
+    *((small, "wan", 40, guidance, calls) for guidance in (4.0, 12.0) for calls in (10, 13)),
+    (small, "wan", 40, 1.0, 10),
+    (small, "flux", 28, 1.0, 7),
+    (small, "flux", 50, 4.0, 12),
+]
+EXPERTS = [case for case in TRAINED if "wan" in case]
 STAGES = {
-    "steps": (("by_steps",), lambda: [*unguided_replicas(), karras_flux()], (2,)),
-    "large": (("onset", "tail", "memory", "growth", "open_end", "jitter"), unguided_replicas, (1.7,)),
-    "small": (("small_latent",), lambda: [flux()], (1.1,)),
-    "guided": (("guided_memory", "guided_onset"), guided, (2,)),
-    "experts": (("switch_gap", "switch_jump"), lambda: [wan()], (3,)),
+    "small": (("small_onset", "small_growth", "tail", "by_steps", "open_end"), TRAINED),
+    "experts": (("switch_gap",), EXPERTS),
+    "forecast": (("memory", "leeway", "top_speed", "follows", "jitter"), TRAINED + REPLICAS),
+    "clipping": (("clipped_onset",), [(cifar, "DDIM, as shipped", calls) for calls in (10, 16)]),
+    "noise": (("follows_noise",), [(cifar, "DDPM, which adds noise", 16)]),
 }
 
 
-def descend(values, names, subjects, factors):
+def descend(values, names, cases, run_all):
+    @functools.cache
     def score(values):
-        return fmean(subject.score(values) for subject in subjects)
+        scores = [psnr for psnr, _ in run_all(values, cases)]
+        return fmean(min(psnr, CLOSE_ENOUGH) + max(psnr - CLOSE_ENOUGH, 0) / 4 for psnr in scores), scores
 
-    for factor in factors:
-        for name in names:
-            for step in (factor, 1 / factor):
-                while (
-                    score(tried := values._replace(**{name: rounded(getattr(values, name) * step)}))
-                    > score(values) + LEAST_GAIN
-                ):
-                    values = tried
-            print(
-                f"{name} = {getattr(values, name):g}:", *(f"{each.score(values):.2f}" for each in subjects), flush=True
-            )
+    for name in names:
+        factor = 1.2 if "growth" in name else 1.5
+        for step in (factor, 1 / factor):
+            while score(tried := scaled(values, name, step))[0] > score(values)[0] + LEAST_GAIN:
+                values = tried
+        print(f"{name} = {getattr(values, name):g}:", *(f"{psnr:.1f}" for psnr in score(values)[1]), flush=True)
     return values
 
 
-def fit_error(values):
-    """The scale that makes the estimated error right for the median sample of the replicas."""
-    ratios = []
-    for subject in unguided_replicas():
-        for count in subject.counts:
-            result, estimated = subject.run(values, count)
-            true = (result - subject.reference).flatten(1).norm(dim=1) / subject.reference.flatten(1).norm(dim=1)
-            ratios += (true / torch.tensor(estimated)).tolist()
-    return values._replace(error_scale=rounded(values.error_scale * median(ratios)))
-
-
-def rounded(value):
-    return float(f"{value:.2g}") if value < 1 else float(f"{value:.3g}")
+def scaled(values, name, factor):
+    return values._replace(**{name: float(f"{getattr(values, name) * factor:.2g}")})
 
 
 def write(values):
@@ -145,16 +118,24 @@ def write(values):
 
 
 def main():
+    order = ["small", "large", "experts", "forecast", "clipping", "noise", "error"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--stage", action="append", choices=[*STAGES, "error"])
-    values = constants.CONSTANTS
-    for stage in parser.parse_args().stage or [*STAGES, "error"]:
-        if stage == "error":
-            values = fit_error(values)
-        else:
-            names, subjects, factors = STAGES[stage]
-            values = descend(values, names, subjects(), factors)
-        write(values)
+    parser.add_argument("--stage", action="append", choices=order)
+    stages, values = parser.parse_args().stage or order, constants.CONSTANTS
+    with multiprocessing.get_context("spawn").Pool(2) as pool:
+
+        def run_all(values, cases):
+            return pool.map(functools.partial(run, values), cases, chunksize=1)
+
+        for stage in stages:
+            if stage == "large":
+                values = plans.fit(values)
+            elif stage == "error":  # right for the median sample of the replicas
+                ratios = [ratio for _, each in run_all(values, REPLICAS) for ratio in each]
+                values = scaled(values, "error_scale", median(ratios))
+            else:
+                values = descend(values, *STAGES[stage], run_all)
+            write(values)
 
 
 if __name__ == "__main__":

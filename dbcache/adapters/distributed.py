@@ -44,6 +44,10 @@ class SyncGroup:
             found = {rank: theirs for part in parts for rank, theirs in part.items()}
         return dict(sorted(found.items()))
 
+    def any(self, seen: bool) -> bool:
+        """Whether any rank has seen something in its inputs. Ranks with the same inputs need not ask each other."""
+        return seen if self.same_input else any(self.gather(seen).values())
+
     def require_same(self, facts: Mapping[str, Any]) -> None:
         """Raise on every rank if a fact differs between those that state it."""
         gathered = self.gather(dict(facts))

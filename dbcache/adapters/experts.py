@@ -46,10 +46,10 @@ class Expert:
     def size(self) -> int:
         return sum(stack.size for stack in self.stacks)
 
-    def writes_cache(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    def writes_cache(self, arguments: Mapping[str, Any]) -> bool:
         """Whether this call fills a KV cache, which takes every block."""
         writes = self.quirk.writes_cache
-        return writes is not None and writes(dict(zip(self.parameters, args, strict=False), **kwargs))
+        return writes is not None and writes(arguments)
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,8 @@ class Call:
     branch: str
     signature: object  # of its arguments; stored results serve only calls with the same one
     opens_step: bool
+    is_new: bool  # whether the step before had no such branch, or gave it other conditioning
+    after_change: bool  # whether the step before had other branches or conditioning than the one before that
 
 
 Record = Callable[[Call, str, Verdict, int, int], None]
@@ -92,6 +94,15 @@ def describe(name: str, model: nn.Module, stacks: list[list[nn.Module]], config:
         raise ValueError(f"{name} already has a cache, and two cannot work together. {mend}.")
     for stack in expert.stacks if config.enabled and not config.skips_steps else ():
         own = config.for_expert(int(stack.secondary))
+        if blocks == [model] and quirk.refused:
+            raise ValueError(
+                f"{type(model).__name__} cannot be cached by the threshold rule: {quirk.refused}. Use speedup="
+            )
+        if blocks == [model]:
+            raise ValueError(
+                f"the threshold rule skips blocks, but found no list of blocks in {type(model).__name__}. Use "
+                "speedup=, which needs none. If the model is a transformer, name them: blocks=model.my_blocks"
+            )
         if own.fn + own.bn >= stack.size:
             raise ValueError(
                 f"fn={own.fn} and bn={own.bn} leave no block to skip: {stack.name} has {stack.size} blocks, "

@@ -22,12 +22,14 @@ def find_experts(target: Any) -> dict[str, nn.Module]:
         found = {"transformer": target}
     else:
         members = getattr(target, "__dict__", {})
-        found = {name: members[name] for name in sorted(members) if "transformer" in name.split("_")}
+        modules = sorted(name for name in members if isinstance(members[name], nn.Module))
+        named = ([name for name in modules if kind in name.split("_")] for kind in ("transformer", "unet"))
+        found = {name: members[name] for name in next(filter(None, named), ())}
     experts = {name: model for name, model in found.items() if isinstance(model, nn.Module)}
     if not experts:
         raise TypeError(
-            f"{type(target).__name__} has no transformer to cache. Pass a pipeline with a `transformer`, or a model "
-            f"and its blocks: {_SHOW_BLOCKS}. UNets have no stack of like blocks, and cannot be cached."
+            f"{type(target).__name__} has no denoiser to cache. Pass a pipeline with a `transformer` or a `unet`, "
+            "or the model itself: enable_cache(model, speedup=3, scheduler=scheduler)"
         )
     return experts
 
@@ -55,23 +57,21 @@ def block_paths(experts: Mapping[str, nn.Module], blocks: Any) -> dict[str, Path
 
 
 def find_stacks(model: nn.Module, paths: Paths | None = None) -> list[list[nn.Module]]:
-    """The model's lists of blocks, in the order in which they run."""
+    """The model's lists of blocks, in the order in which they run. A UNet has none."""
     model = private.uncompiled(model)
     name, quirk = type(model).__name__, quirk_of(model)
     if paths is None:
-        if quirk.refused:
-            raise ValueError(f"{name} cannot be cached: {quirk.refused}")
-        paths = [[path] for path in BLOCK_LISTS if isinstance(getattr(model, path, None), nn.ModuleList)]
+        usual = () if quirk.refused else BLOCK_LISTS
+        paths = [[path] for path in usual if isinstance(getattr(model, path, None), nn.ModuleList)]
     stacks = [stack for own in paths if (stack := [block for path in own for block in _blocks_at(model, path)])]
-    if not stacks:
-        raise ValueError(f"found no list of blocks in {name}. If it is a transformer, name them: {_SHOW_BLOCKS}")
     if len(set().union(*stacks)) < sum(map(len, stacks)):
         raise ValueError(f"a block of {name} is listed twice. Name each once, in running order: {_SHOW_BLOCKS}")
     return stacks
 
 
 def find_blocks(model: nn.Module, paths: Paths | None = None) -> list[nn.Module]:
-    return [block for stack in find_stacks(model, paths) for block in stack]
+    """A model with no list of blocks is one block."""
+    return [block for stack in find_stacks(model, paths) for block in stack] or [private.uncompiled(model)]
 
 
 def _blocks_at(model: nn.Module, path: str) -> list[nn.Module]:

@@ -23,7 +23,7 @@ BLOCK_LISTS = (
 
 @dataclass(frozen=True)
 class Quirk:
-    refused: str | None = None  # why the model cannot be cached
+    refused: str | None = None  # why its blocks cannot be skipped
     probe: str = "hidden_states"  # the block's parameter that is the main stream
     long_skips: bool = False  # late blocks read the outputs of early ones, so bn <= fn
     between: str | None = None  # a list of layers that run between the blocks, and are skipped with them

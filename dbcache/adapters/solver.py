@@ -9,11 +9,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from dbcache.adapters.schedulers import Schedule
-
-Array = NDArray[np.float64]
+from dbcache.forecast.path import Array, Path
 
 STEP_ARGUMENTS = ("model_output", "timestep", "sample")
 _MOST_REMEMBERED = 64
@@ -35,11 +33,11 @@ class LinearSolver:
     weight: Array | None = None  # of each step's v in the last x
     stochastic: bool = False
 
-
-def typical_sigmas(steps: int) -> Array:
-    """For planning where no scheduler tells: flow matching with a shift of 3."""
-    even = np.linspace(1, 0, steps, endpoint=False)
-    return 3 * even / (1 + 2 * even)
+    @property
+    def path(self) -> Path:
+        """With no weights of its own, it is taken for Euler's method, and what else it does for a change of x."""
+        euler = replace(Path.euler(np.append(self.sigma, 0)), blur=np.abs(self.from_output))
+        return replace(euler, clips=not self.stochastic) if self.weight is None else replace(euler, weight=self.weight)
 
 
 def measure_solver(schedule: Schedule, options: Mapping[str, Any] = {}) -> LinearSolver | None:

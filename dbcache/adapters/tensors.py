@@ -57,11 +57,15 @@ def fill(template: Any, tensors: Sequence[Tensor]) -> Any:
 
 
 def named_tensors(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Tensor]:
-    """A call's tensor arguments by parameter name, in the order of the signature."""
+    return {name: value for name, value in named_arguments(names, args, kwargs).items() if isinstance(value, Tensor)}
+
+
+def named_arguments(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """A call's arguments by parameter name, in the order of the signature, without those that are None."""
     given: Iterable[tuple[str, Any]] = zip(chain(names, map(str, count(len(names)))), args, strict=False)
     if kwargs:
         given = (dict.fromkeys(names) | dict(given) | dict(kwargs)).items()
-    return {name: value for name, value in given if isinstance(value, Tensor)}
+    return {name: value for name, value in given if value is not None}
 
 
 def signature_of(value: Any) -> object:

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from dbcache.adapters.models import find_experts, find_stacks
 from dbcache.api import disable_cache, enable_cache
 from dbcache.bench.pipelines import Call
 from dbcache.bench.results import DBCACHE, FEWER_STEPS, UNCACHED, Row, Work, digest
@@ -12,15 +13,21 @@ from dbcache.config import DBCacheConfig
 
 Configs = Sequence[DBCacheConfig | Mapping[str, Any]]
 
-QUICK: Configs = ({}, {"speedup": 3})
+QUICK: Configs = ({"threshold": 0.24}, {"speedup": 3})
 LADDER: Configs = (
     *(
         rule | {"payback": payback}
-        for rule in ({"threshold": 0.08}, {}, {"max_consecutive": 8, "threshold": 0.4})
+        for rule in ({"threshold": 0.08}, {"threshold": 0.24}, {"max_consecutive": 8, "threshold": 0.4})
         for payback in (False, True)
     ),
     *({"speedup": speedup} for speedup in (2, 3, 4)),
 )
+
+
+def suited(pipe: Any, configs: Configs) -> Configs:
+    """Without those of the threshold rule, if the model has no blocks for it."""
+    has_blocks = all(map(find_stacks, find_experts(pipe).values()))
+    return [each for each in configs if has_blocks or DBCacheConfig.model_validate(each).skips_steps]
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Load a pipeline, build its calls, and run one."""
 
+import inspect
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -73,10 +74,19 @@ def load_pipeline(
     return pipe
 
 
-def default_prompts(model: str | None) -> list[dict[str, Any]]:
+def default_prompts(model: str | None, pipe: Any) -> list[dict[str, Any]]:
+    """A pipeline that takes no prompt has one call for each seed."""
     from dbcache import demo
 
+    if "prompt" not in inspect.signature(pipe.__call__).parameters:
+        return [{}]
     return [{"prompt": text} for text in (demo.PROMPTS[: len(PROMPTS)] if model is None else PROMPTS)]
+
+
+def usual_steps(pipe: Any) -> dict[str, int]:
+    """DDPMPipeline runs all 1,000 training steps unless it is told otherwise, which nobody waits for."""
+    steps = inspect.signature(pipe.__call__).parameters.get("num_inference_steps")
+    return {"num_inference_steps": 50} if steps is not None and steps.default == 1000 else {}
 
 
 def make_calls(prompts: Sequence[Call], seeds: Sequence[int], **shared: Any) -> list[dict[str, Any]]:

@@ -21,7 +21,7 @@ from dbcache.adapters.private import other_cache
 from dbcache.bench import measure, report, terminal
 from dbcache.bench.floor import DEFAULT_FLOOR, Floor
 from dbcache.bench.frontier import envelope, points
-from dbcache.bench.methods import BASELINE, LADDER, Configs, Setting, fewer_steps, ours
+from dbcache.bench.methods import BASELINE, LADDER, Configs, Setting, fewer_steps, ours, suited
 from dbcache.bench.metrics import score
 from dbcache.bench.peers import sweep
 from dbcache.bench.perceptual import Perceptual
@@ -60,7 +60,7 @@ def run(
         repeats: How often the first call is timed, under each config and each peer's `timed_peers` best settings.
         floor: The lowest "psnr", lowest "ssim" and highest "perceptual" distance that every call must hold.
     """
-    given = list({each.name: each for each in map(ours, LADDER if configs is None else configs)}.values())
+    given = list({each.name: each for each in map(ours, suited(pipe, LADDER) if configs is None else configs)}.values())
     if unknown := set(redo) - set(get_args(Redo)):
         raise ValueError(f"redo has {sorted(unknown)}: choose from {get_args(Redo)}")
     floor = Floor.model_validate(floor or {})
@@ -249,10 +249,12 @@ class Runner:
             row.error = None
 
     def _time(self, setting: Setting, index: int) -> None:
-        with setting.applied(self.pipe, self.calls[index], self.results.loops[index]) as (call, _):
+        with setting.applied(self.pipe, self.calls[index], self.results.loops[index]) as (call, cache):
             if setting.method not in self.warm or measure.is_compiled(self.pipe):
                 generate(self.pipe, call)  # a warm-up; new hooks can also cause a recompilation
             clock = measure.clock(self.pipe, call)
+            if cache is not None:  # in a pipeline with no callback, the clock sees only the steps that compute
+                clock.steps = len(self.results.loops[index].per_step)
         if setting is BASELINE or self.uncached is None:
             self.uncached = clock
         timing = Timing(**dict(clock), uncached_loop=self.uncached.loop, uncached_total=self.uncached.total)

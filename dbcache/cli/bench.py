@@ -70,8 +70,13 @@ def bench(
         ulysses=ulysses,
         loras=loras,
     )
-    calls = pipelines.make_calls(texts or pipelines.default_prompts(model)[: 1 if quick else None], numbers, **shared)
-    chosen = configs or (methods.QUICK if quick else methods.LADDER)
+    texts = texts or pipelines.default_prompts(model, pipe)[: 1 if quick else None]
+    calls = pipelines.make_calls(texts, numbers, **pipelines.usual_steps(pipe) | shared)
+    chosen = configs or methods.suited(pipe, methods.QUICK if quick else methods.LADDER)
+    if steps is None and pipelines.usual_steps(pipe) and is_main():
+        typer.echo(
+            f"Running {calls[0]['num_inference_steps']} steps, not all that the model was trained on: see --steps."
+        )
     results = run(
         pipe,
         calls,

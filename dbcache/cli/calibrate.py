@@ -75,8 +75,9 @@ def calibrate(
         loras=loras,
     )
     pipe.set_progress_bar_config(disable=True)
-    texts = texts or pipelines.default_prompts(model)
-    count = min(FITTED_PROMPTS, len(texts) - gated)
+    texts = texts or pipelines.default_prompts(model, pipe)
+    shared = pipelines.usual_steps(pipe) | shared
+    count = max(min(FITTED_PROMPTS, len(texts) - gated), 1)
     # Each fitted prompt has a seed of its own, and no scored call uses it.
     fitted = [pipelines.make_calls([text], [max(numbers) + 1 + i], **shared)[0] for i, text in enumerate(texts[:count])]
     unseen = pipelines.make_calls(texts[count:] or texts[:1], numbers, **shared)
@@ -111,7 +112,7 @@ def _compare(runner: "Runner", profile: "Path | Profile", steps: int, unseen: in
     """Score each speedup without the profile, with it and as fewer steps, and print them side by side."""
     from dbcache.bench import terminal
     from dbcache.bench.methods import Setting, fewer_steps, ours
-    from dbcache.forecast.cache import FEWEST_STEPS
+    from dbcache.stepcache.cache import FEWEST_STEPS
 
     tried: dict[float, dict[str, Setting]] = {}
 

@@ -57,6 +57,7 @@ class Fields(RuleFields):
 
     secondary: Mapping[str, Any] | None = None
     speedup: Annotated[float | None, Spec(optional(number(1)))] = None
+    min_steps: Annotated[int, Spec(COUNT)] = 0
     plan: Annotated[str | None, Spec(MASK)] = None
     profile: Annotated[Profile | None, Spec(PROFILE), Field(repr=False)] = None
     payback: Annotated[bool, Spec(SWITCH)] = False
@@ -66,6 +67,9 @@ class Fields(RuleFields):
 FIELDS: dict[str, Spec] = {name: spec for name, field in Fields.model_fields.items() for spec in field.metadata}
 RULE = tuple(RuleFields.model_fields)
 STEP_CACHE = ("speedup", "plan")  # either asks for whole steps to be skipped, in place of the threshold rule
+MILD = {"speedup": 2.0, "min_steps": 12}  # where no rule is chosen. Distilled models take fewer steps, and run in full
+# Among the settings, it says that they are meant for the threshold rule, though they may name none of its fields.
+FOR_THRESHOLD = "cache_type"
 
 
 class Settings(dict[str, Setting]):
@@ -81,6 +85,11 @@ def rule_settings(settings: Settings) -> list[str]:
     ]
 
 
+def chooses_a_rule(settings: Settings) -> bool:
+    steps = any(settings[name].value is not None for name in settings.keys() & STEP_CACHE)
+    return steps or any(name.removeprefix(SECONDARY) in (*RULE, "payback", FOR_THRESHOLD) for name in settings)
+
+
 def check_together(settings: Settings) -> None:
     values = {name: setting.value for name, setting in settings.items()}
     step_settings = [name for name in STEP_CACHE if values.get(name) is not None]
@@ -93,6 +102,8 @@ def check_together(settings: Settings) -> None:
         )
     if values.get("profile") is not None and not step_settings:
         raise ValueError(f"{settings['profile'].origin} needs a speedup beside it, such as speedup=3")
+    if values.get("min_steps") and values.get("speedup") is None and chooses_a_rule(settings):
+        raise ValueError(f"{settings['min_steps'].origin} limits a speedup: give one beside it, or remove it")
     for expert in ("", SECONDARY):
         own = {name: values.get(expert + name, values.get(name)) for name in RULE}
         static = own["mask"] is not None and own["mask_policy"] == "static"

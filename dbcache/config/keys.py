@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from dbcache.config.fields import FIELDS, RULE, SECONDARY, STEP_CACHE, Settings
+from dbcache.config.fields import FIELDS, FOR_THRESHOLD, RULE, SECONDARY, STEP_CACHE, Settings
 from dbcache.config.values import SWITCH, TAYLORSEER, Setting, suggest
 
 PEER_NAMES = {key: name for name, spec in FIELDS.items() for key in spec.keys.split()}
@@ -52,6 +52,7 @@ def read_keys(data: Any, source: str = "", *, fill_defaults: bool = True) -> Set
         return _read(keys.items(), "", where)
     section = _as_dict(keys.pop("cache_config"), f"cache_config{where}")
     settings = _read([*keys.items(), *section.items()], "", where)
+    settings[FOR_THRESHOLD] = Setting(True, f"cache_config{where}", section)
     # The serving stacks use this section's name too, with their own defaults. They name the backend.
     if fill_defaults and "cache_backend" not in keys | section and not settings.keys() & STEP_CACHE:
         for name, value in CACHE_DIT_DEFAULTS.items():
@@ -79,6 +80,8 @@ def _read(items: Iterable[tuple[Any, Any]], expert: str, where: str) -> Settings
     settings = Settings()
     for key, given in items:
         origin, name = f"{expert}{key}{where}", PEER_NAMES.get(key, key)
+        if key not in FIELDS and (key != "secondary" or given is not None):
+            settings[FOR_THRESHOLD] = Setting(True, origin, given)
         # The peers write null for "not given". A null limit, though, is no limit.
         unset = given is None and key in (*PEER_NAMES, *UNSUPPORTED, "secondary") and name != "max_consecutive"
         if unset or key in OBSERVED:

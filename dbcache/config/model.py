@@ -8,7 +8,18 @@ from typing import Any, Self
 from pydantic import model_serializer, model_validator
 
 from dbcache.config.environment import read_environment
-from dbcache.config.fields import RULE, SECONDARY, STEP_CACHE, Fields, Settings, check_together, rule_settings
+from dbcache.config.fields import (
+    FOR_THRESHOLD,
+    MILD,
+    RULE,
+    SECONDARY,
+    STEP_CACHE,
+    Fields,
+    Settings,
+    check_together,
+    chooses_a_rule,
+    rule_settings,
+)
 from dbcache.config.files import read_file
 from dbcache.config.keys import read_keys
 from dbcache.config.values import Setting, unquote
@@ -16,12 +27,12 @@ from dbcache.config.variables import variable_for
 
 
 class DBCacheConfig(Fields):
-    """Either a `speedup` to reach, or the settings of the threshold rule. See docs/settings.md.
+    """Either a `speedup` to reach, or the settings of the threshold rule. With neither, a mild speedup.
 
         DBCacheConfig(speedup=3)
         DBCacheConfig(threshold=0.24, mask="medium", secondary={"warmup": 2})
 
-    The names that cache-dit, vLLM-Omni and TensorRT-LLM use are accepted too.
+    The names that cache-dit, vLLM-Omni and TensorRT-LLM use are accepted too. See docs/settings.md.
     """
 
     _profile_path: str | None = None
@@ -41,10 +52,10 @@ class DBCacheConfig(Fields):
         new, kept = read_keys(changes, fill_defaults=False), self._settings()
         dropped = [name for name in kept if name.startswith(SECONDARY) and "secondary" in changes]
         if chosen := [name for name in STEP_CACHE if name in new and new[name].value is not None]:
-            stays = ["warmup"] if self.speedup is not None and chosen == ["speedup"] else []
-            dropped += [name for name in (*rule_settings(kept), *STEP_CACHE) if name not in stays]
+            stays = ["warmup", "min_steps"] if self.speedup is not None and chosen == ["speedup"] else []
+            dropped += [name for name in (*rule_settings(kept), *STEP_CACHE, "min_steps") if name not in stays]
         elif rule_settings(new) or any(name in new and getattr(self, name) is not None for name in STEP_CACHE):
-            dropped += [*STEP_CACHE, "profile", *(["warmup"] if self.skips_steps else [])]
+            dropped += [*STEP_CACHE, "min_steps", "profile", *(["warmup"] if self.skips_steps else [])]
         return self._from_settings(Settings({name: kept[name] for name in kept if name not in dropped} | new))
 
     def for_expert(self, index: int) -> Self:
@@ -57,6 +68,11 @@ class DBCacheConfig(Fields):
     def skips_steps(self) -> bool:
         """Whether whole steps are skipped, by `speedup` or `plan`. If not, the threshold rule skips blocks."""
         return self.speedup is not None or self.plan is not None
+
+    @property
+    def rule_was_chosen(self) -> bool:
+        """False for the mild default, which gives way to any other settings."""
+        return chooses_a_rule(self._settings())
 
     @property
     def forced_steps(self) -> int:
@@ -83,16 +99,24 @@ class DBCacheConfig(Fields):
     def _changed(self) -> dict[str, Any]:
         """What differs from the defaults. A profile that came from no file is called profile.json."""
         fields = type(self).model_fields
-        return {
-            name: setting.given or "profile.json" if name == "profile" else setting.value
-            for name, setting in self._settings().items()
-            if name not in fields or setting.value != fields[name].default or (name == "warmup" and self.forced_steps)
+        defaults = {name: field.default for name, field in fields.items()} | {FOR_THRESHOLD: True}
+        if self.forced_steps:
+            del defaults["warmup"]
+        if not self.rule_was_chosen:
+            defaults |= MILD
+        changed = Settings(
+            item for item in self._settings().items() if (item[0], item[1].value) not in defaults.items()
+        )
+        values = {
+            name: each.given or "profile.json" if name == "profile" else each.value for name, each in changed.items()
         }
+        return values if self.skips_steps or chooses_a_rule(changed) else {"threshold": self.threshold} | values
 
     def _settings(self) -> Settings:
         given = self.model_fields_set - {"secondary"}
         values = {name: value for name, value in self if name in given}
         values |= {SECONDARY + name: value for name, value in (self.secondary or {}).items()}
+        values |= {} if self.skips_steps else {FOR_THRESHOLD: True}
         return Settings(
             (name, Setting(value, name, self._profile_path if name == "profile" else value))
             for name, value in values.items()
@@ -110,7 +134,10 @@ class DBCacheConfig(Fields):
             return data
         settings = data if isinstance(data, Settings) else read_keys(data)
         check_together(settings)
-        config = build(_nest({name: setting.value for name, setting in settings.items()}))
+        config = build(_nest({name: setting.value for name, setting in settings.items() if name != FOR_THRESHOLD}))
+        if not chooses_a_rule(settings):  # past `model_fields_set`, since nobody gave these
+            config.model_fields_set.difference_update(STEP_CACHE)
+            config.__dict__.update({name: value for name, value in MILD.items() if name not in config.model_fields_set})
         if config.profile is not None and isinstance(path := settings["profile"].given, str | os.PathLike):
             config._profile_path = unquote(os.fspath(path))
         if config.secondary:
@@ -121,7 +148,8 @@ class DBCacheConfig(Fields):
     def _dump(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
         """Beside a speedup the threshold rule's defaults mean nothing, and would not load again."""
         unused = [name for name in RULE if self.skips_steps and not (name == "warmup" and self.forced_steps)]
-        return {name: value for name, value in dump(self).items() if name not in unused and (name != "plan" or value)}
+        unused += [name for name in ("plan", "min_steps") if not getattr(self, name)]
+        return {name: value for name, value in dump(self).items() if name not in unused}
 
     def __eq__(self, other: object) -> bool:
         """Wherever the profile lay."""
@@ -137,11 +165,12 @@ class DBCacheConfig(Fields):
 
 def overridden(config: DBCacheConfig, changes: Mapping[str, Any]) -> DBCacheConfig:
     """As `replace`, but only what is named changes: within `secondary` too, and a `warmup` beside `speedup`."""
-    if config.speedup is not None and rule_settings(new := read_keys(changes, fill_defaults=False)) == ["warmup"]:
+    keeps_speedup = config.speedup is not None and config.rule_was_chosen
+    if keeps_speedup and rule_settings(new := read_keys(changes, fill_defaults=False)) == ["warmup"]:
         changes = changes if new.keys() & STEP_CACHE else {"speedup": config.speedup, **changes}
     if config.secondary and changes.get("secondary") is not None:
         settings = read_keys({"secondary": changes["secondary"]})
-        named = {name.removeprefix(SECONDARY): setting.value for name, setting in settings.items()}
+        named = {name.removeprefix(SECONDARY): settings[name].value for name in settings if name != FOR_THRESHOLD}
         changes = {**changes, "secondary": {**config.secondary, **named}}
     return config.replace(**changes)
 

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 from functools import cache
 
-from dbcache.config.fields import FIELDS, RULE, SECONDARY, Settings
+from dbcache.config.fields import FIELDS, FOR_THRESHOLD, RULE, SECONDARY, Settings
 from dbcache.config.values import MASK, TAYLORSEER, Setting, suggest, unquote
 
 logger = logging.getLogger("dbcache.settings")
@@ -49,6 +49,8 @@ def read_variables(environ: Mapping[str, str], source: str = "") -> Settings:
         return settings
 
     settings = read(SGLANG_NAMES)
+    if (switch := settings.get("enabled")) and switch.value:
+        settings[FOR_THRESHOLD] = switch
     if any(key in given for key in BINS):
         settings["mask"] = _read_bins(given, where)
     _replace_dmd(settings, given, where)

@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from dbcache.demo.pipeline import WanDemoPipeline
 
-__all__ = ["PROMPTS", "load_pipeline"]
+__all__ = ["PRETRAINED", "PROMPTS", "load_pipeline"]
+
+PRETRAINED = "google/ddpm-cifar10-32"  # a model that others trained, small enough for a CPU
 
 PROMPTS = (
     "a red circle moving left on grass",

@@ -9,10 +9,9 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
 SIDE, GAP, LINE = 256, 12, 22
-FRAME_MILLISECONDS = 350
 
 
-def write_gif(path: Path, title: str, clips: Mapping[str, NDArray[Any]]) -> None:
+def write_gif(path: Path, title: str, clips: Mapping[str, NDArray[Any]], milliseconds: int = 350) -> None:
     """`clips` maps each caption to its frames [frame, height, width, 3], from 0 to 1."""
     font = ImageFont.load_default(16)
     top = LINE + 2 * GAP
@@ -28,4 +27,4 @@ def write_gif(path: Path, title: str, clips: Mapping[str, NDArray[Any]]) -> None
             page.paste(picture.resize((SIDE, SIDE), Image.Resampling.NEAREST), (left, top))
             draw.text((left + SIDE / 2, top + SIDE + GAP), caption, "black", font, anchor="ma", align="center")
         pages.append(page)
-    pages[0].save(path, save_all=True, append_images=pages[1:], duration=FRAME_MILLISECONDS, loop=0)
+    pages[0].save(path, save_all=True, append_images=pages[1:], duration=milliseconds, loop=0)

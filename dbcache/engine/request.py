@@ -15,16 +15,17 @@ from dbcache.adapters import private
 from dbcache.adapters.distributed import SyncGroup
 from dbcache.adapters.experts import Call, Expert, check_latent
 from dbcache.adapters.schedulers import Schedule
-from dbcache.adapters.tensors import named_tensors, signature_of
+from dbcache.adapters.tensors import named_arguments, signature_of
 from dbcache.blockcache.cache import BlockCache
 from dbcache.config import DBCacheConfig
 from dbcache.config.model import plain_values
 from dbcache.engine import caller
+from dbcache.engine.branches import Branches
 from dbcache.engine.steps import Clock
-from dbcache.forecast.cache import StepCache
-from dbcache.forecast.corrector import Corrector
 from dbcache.hooks import Args, Kwargs, Method
 from dbcache.stats import Decision, Note, Reason, Stats, Verdict, logger
+from dbcache.stepcache.cache import StepCache
+from dbcache.stepcache.corrector import Corrector
 
 # More calls than this in one step are steps that we fail to see, and each would hold tensors of its own.
 MAX_BRANCHES = 16
@@ -74,22 +75,23 @@ class Request:
             ranks.require_same(facts | {"an error": str(error)})  # no rank may leave before the others know
             raise
         ranks.require_same(facts | {"an error": None})
+        self._branches = Branches(watches=self.corrector is not None)
 
     def on_model_call(self, method: Method, model: nn.Module, args: Args, kwargs: Kwargs, name: str | None) -> Any:
         expert, clock = self._experts[id(model)], self.clock
-        signature = signature_of(args), signature_of(kwargs), torch.is_inference_mode_enabled()
-        opens_step, after_write, writes = not clock.calls, clock.writes > 0, expert.writes_cache(args, kwargs)
-        call = Call(expert, clock.step, clock.branch(expert.name, name, writes=writes), signature, opens_step)
+        arguments, after_write = named_arguments(expert.parameters, args, kwargs), clock.writes > 0
+        writes = expert.writes_cache(arguments)
+        call = self._identify(expert, name, arguments, writes=writes)
         run = functools.partial(method, *args, **kwargs)
         self._answered = -1
-        inputs = named_tensors(expert.parameters, args, kwargs)
-        if self.corrector is not None and not writes:
-            self.corrector.observe_inputs(call, inputs)
         if self._cache is not None and clock.step == 0:
-            latent = next(iter(inputs.values()), None)
+            latent = next(filter(torch.is_tensor, arguments.values()), None)
             check_latent(expert, latent)
-            self._branch_rows += len(latent) if latent is not None and latent.ndim and not writes else 0
-        if self._cache is not None and opens_step and not after_write:
+            if latent is not None and latent.ndim and not writes:
+                self._branch_rows += len(latent)
+                if self.corrector is not None:  # for a loop with no scheduler to tell it
+                    self.corrector.size = latent.shape[1:].numel()
+        if self._cache is not None and call.opens_step and not after_write:
             self._open_step(self._cache, expert)
         if self._cache is None:
             output = self._compute(call, run, Reason.DISABLED)
@@ -110,6 +112,8 @@ class Request:
     def on_scheduler_step(self, method: Method, args: Args, kwargs: Kwargs) -> Any:
         if (corrector := self.corrector) is None:
             return method(*args, **kwargs)
+        if self._ranks.any(self._branches.changed):
+            corrector.jump(self.clock.step)
         if self.clock.step == 0:
             sample = args[2] if len(args) > 2 else kwargs.get("sample", ())
             in_one_batch = torch.is_tensor(sample) and self._branch_rows in (2 * len(sample), 3 * len(sample))
@@ -146,6 +150,18 @@ class Request:
         cache.close(completed=self.stats.completed)
         if self._ranks.logs:
             logger.debug("%s", self.stats)
+
+    def _identify(self, expert: Expert, label: str | None, arguments: Mapping[str, Any], *, writes: bool) -> Call:
+        """A call that writes a KV cache is no branch, and nor is one of too many."""
+        clock, branches = self.clock, self._branches
+        signature = signature_of(arguments), torch.is_inference_mode_enabled()
+        opens_step, after_change = not clock.calls, False
+        name, is_new = label or str(clock.calls[expert.name, label]), True
+        clock.count(expert.name, label, writes=writes)
+        if self._cache is not None and not writes and clock.calls.total() <= MAX_BRANCHES:
+            after_change = opens_step and branches.next_step()
+            name, is_new = branches.identify(expert.name, label, arguments, signature)
+        return Call(expert, clock.step, name, signature, opens_step, is_new, after_change)
 
     def _hook_blocks(self) -> None:
         """At the first call, so that a request that is refused leaves no hook behind."""

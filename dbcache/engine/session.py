@@ -9,9 +9,9 @@ from dbcache.adapters.schedulers import Schedule
 from dbcache.engine import caller
 from dbcache.engine.request import Request
 from dbcache.engine.steps import Clock, SchedulerSteps, StepSource
-from dbcache.forecast.corrector import Corrector
 from dbcache.hooks import Args, Kwargs, Method
 from dbcache.stats import Stats, logger
+from dbcache.stepcache.corrector import Corrector
 
 if TYPE_CHECKING:
     from dbcache.engine.installation import Installation

@@ -32,19 +32,11 @@ class Clock:
     calls: Counter[tuple[str, str | None]] = field(default_factory=Counter)  # by expert and branch name
     writes: int = 0  # the calls that write a KV cache
 
-    def branch(self, expert: str, name: str | None, *, writes: bool) -> str:
-        """Count a call, and name its branch: its ordinal within the step, or the name that the pipeline gave.
-
-        A call that writes a KV cache takes up no ordinal, or the branches after it would be shifted in that step.
-        """
-        ordinal = self.calls[expert, name]
+    def count(self, expert: str, name: str | None, *, writes: bool) -> None:
         if writes:
             self.writes += 1
         else:
             self.calls[expert, name] += 1
-        if name is None:
-            return str(ordinal)
-        return f"{name}.{ordinal}" if ordinal else name
 
 
 class StepSource:

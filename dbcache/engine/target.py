@@ -32,7 +32,7 @@ class Target:
         if self._is_pipeline and not callable(target):
             raise TypeError(
                 f"{type(target).__name__} cannot be called, so dbcache cannot see its requests. Pass its models "
-                "instead: enable_cache(model, config, scheduler=..., blocks=...)"
+                "instead: enable_cache(model, config, scheduler=...)"
             )
         keys = {"pipeline": target} if self._is_pipeline else experts
         self._keys = {name: weakref.ref(key) for name, key in keys.items()}
@@ -74,7 +74,7 @@ class Target:
         experts: dict[int, Expert] = {}
         for name, model in self.models().items():
             paths = self._paths.get(name)
-            stacks = find_stacks(model, paths) if self._each_list else [find_blocks(model, paths)]
+            stacks = (find_stacks(model, paths) if self._each_list else []) or [find_blocks(model, paths)]
             experts.setdefault(id(model), describe(name, model, stacks, config))
         if config.enabled and config.profile is not None:
             for name, identity in self.identities().items():

@@ -1,1 +1,1 @@
-"""The step cache: `speedup=`, which skips whole model calls, and corrects the sample for them."""
+"""The forecaster, which knows no host. Its equations are numbered as in docs/speedup.md."""

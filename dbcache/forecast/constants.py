@@ -4,18 +4,21 @@ from typing import NamedTuple
 
 
 class Constants(NamedTuple):
-    onset: float = 0.0085  # the share of signal at which a large latent's layout begins to settle
-    tail: float = 0.21  # the sigma below which the clock stops speeding up
-    by_steps: float = 0.25  # what the steps themselves add to the clock, in all
-    memory: float = 0.7  # for how long, on that clock, v keeps its direction
-    jitter: float = 0.0042  # the part of each v that no other step foretells
-    growth: float = 0.6  # the power of the signal by which an early error grows
-    open_end: float = 2.04  # the cost of a gap at the end, where no payback follows, over that of any other
-    small_latent: float = 1.32  # the power of a small latent's size by which its onset is later
-    guided_onset: float = 0.6  # factors under guidance
-    guided_memory: float = 0.25
-    switch_jump: float = 0.5  # of v, from one expert to the next
-    switch_gap: float = 30.0  # the cost of a gap that ends there
+    small_onset: float = 0.04  # the share of signal at which the layout begins to settle, in a small latent
+    large_onset: float = 0.0226
+    clipped_onset: float = 0.05  # a factor. Clipping the first, wild guesses of x0 decides much of the layout
+    small_growth: float = 0.67  # the power of the signal by which an early error grows
+    large_growth: float = 3.0
+    tail: float = 0.1  # the sigma below which the clock stops speeding up
+    by_steps: float = 0.2  # what the steps themselves add to the clock, in all
+    open_end: float = 5.0  # the cost of a gap at the end, where no payback follows, over that of any other
+    switch_gap: float = 12.0  # the same, for a gap that ends at the switch of experts
+    memory: float = 1.0  # for how long, on the clock, v keeps its direction
+    jitter: float = 0.006  # the part of each v that no other step foretells
+    leeway: float = 0.3  # the trust in a move that is at right angles to the one before
+    top_speed: float = 1.4  # of v on the clock, relative to its size, at which the trust is halved
+    follows: float = 0.6  # how far a smooth model's x0 follows a shift of x
+    follows_noise: float = 0.3  # the same, for the noise that a scheduler adds
     error_scale: float = 0.59  # from the summed misses to the estimated error
 
 

@@ -1,60 +1,59 @@
-"""How v, the model's output as a flow's velocity, is assumed to move: a Gaussian process. See docs/speedup.md."""
+"""How v is assumed to move along a path, where nothing has been measured: a Gaussian process."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Self
 
 import numpy as np
 
-from dbcache.adapters.solver import Array
 from dbcache.forecast import constants
-from dbcache.forecast.constants import Constants
+from dbcache.forecast.path import Array, Path, Steps
+from dbcache.forecast.table import Gap, Payback
 
-LARGE_LATENT = 16 * 64 * 64  # the values of a picture of 512 x 512
-SMALL_LATENT = 3 * 32 * 32  # the smallest that the constants were fitted on
-GUIDANCE = (4, 12)  # the range of scales that is told apart. `guided_onset` holds at the first
+SMALL_LATENT, LARGE_LATENT = 9 * 32 * 32, 16 * 128 * 128  # in values: the bundled model's, and FLUX's at 1024 x 1024
 
 
-@dataclass(frozen=True, eq=False)
 class Prior:
-    sigma: Array
-    switch: int | None  # the second expert's first step
-    constants: Constants
+    """The default `Table`."""
 
-    @classmethod
-    def of(
-        cls, sigma: Array, switch: int | None, size: int = LARGE_LATENT, scale: float | None = None, later: float = 1
-    ) -> Self:
-        """A larger latent shows its layout through more noise, and settles it sooner. So does a guidance `scale`."""
-        c = constants.CONSTANTS
-        smaller = LARGE_LATENT / min(max(size, SMALL_LATENT), LARGE_LATENT)
-        strength = 0 if scale is None else (float(np.clip(scale, *GUIDANCE)) - 1) / (GUIDANCE[0] - 1)
-        onset = later * c.onset * smaller**c.small_latent * c.guided_onset**strength
-        return cls(sigma, switch, c._replace(onset=onset, memory=c.memory * (c.guided_memory if strength else 1)))
+    def __init__(self, path: Path, size: int = LARGE_LATENT, later: float = 1) -> None:
+        """A larger latent shows its layout through more noise, and so settles it sooner. `later` delays that."""
+        self.path, self.constants = path, (c := constants.CONSTANTS)
+        large = float(np.interp(np.log(max(size, 1)), np.log([SMALL_LATENT, LARGE_LATENT]), [0, 1]))
+        self.onset = later * c.small_onset ** (1 - large) * c.large_onset**large
+        self.onset *= c.clipped_onset if path.clips else 1
+        self.growth = c.small_growth ** (1 - large) * c.large_growth**large
+        # (1) The clock. Each step adds a little, since a schedule's authors put steps where their model needs them.
+        by_noise = np.log((1 - path.sigma + self.onset) / (path.sigma + c.tail))
+        self.tau: Array = by_noise + np.linspace(0, c.by_steps, len(path.sigma))
 
-    @cached_property
-    def tau(self) -> Array:
-        """The time in which v moves at an even pace: at each step, and at the end.
+    def forecast(self, gaps: Sequence[Gap], step: int, last: int) -> Array:
+        return np.asarray(self._mean(gaps, [step], last)[0])
 
-        Each step adds a little, since a schedule's authors put their steps where their model needs them.
-        """
-        sigma, c = np.append(self.sigma, 0), self.constants
-        by_noise = np.log((1 - sigma + c.onset) / (sigma + c.tail))
-        return np.asarray(by_noise + np.linspace(0, c.by_steps, len(sigma)))
+    def payback(self, gaps: Sequence[Gap]) -> Payback:
+        (a, b), c = gaps[-1], self.constants
+        mix = self.path.weight[a + 1 : b] @ self._mean(gaps, range(a + 1, b), a)
+        sigma = max(float(self.path.sigma[b]), 1e-3)
+        dx0_dx = c.follows * (1 - sigma) / ((1 - sigma) ** 2 + 0.01)
+        return Payback(mix, 1 / sigma, dx0_dx / sigma)
 
-    def variogram(self, first: Sequence[int], second: Sequence[int]) -> Array:
-        """gamma(i, j) = E|v_i - v_j|^2 / 2, if dv/dtau is a Matern process of order 3/2."""
-        i, j = np.array(first)[:, None], np.array(second)[None]
-        c = self.constants
-        u = np.abs(self.tau[i] - self.tau[j]) / c.memory
-        smooth = c.memory**2 * (2 * u - 3 + (3 + u) * np.exp(-u))
-        other_expert = (i >= (self.switch or 0)) != (j >= (self.switch or 0))
-        return np.asarray(smooth + c.jitter**2 * (i != j) + c.switch_jump**2 * other_expert)
+    def top_move(self, gap: Gap) -> float:
+        """On the clock without its tail: fine detail goes on forming, however little it matters."""
+        (a, b), sigma, c = gap, self.path.sigma, self.constants
+        tail = np.log((sigma[a] + 1e-4) / (sigma[a] + c.tail) * (sigma[b] + c.tail) / (sigma[b] + 1e-4))
+        return float(c.top_speed * (self.tau[b] - self.tau[a] + tail))
 
-    def weights(self, computed: Sequence[int], steps: Sequence[int]) -> Array:
-        """A row for each of `steps`: the best guess of v_step - v_last, in the moves between the `computed` steps."""
-        moves = np.diff(np.eye(len(computed)), axis=0)
-        among = moves @ self.variogram(computed, computed) @ moves.T
-        towards = moves @ (self.variogram(computed, steps) - self.variogram(computed, computed[-1:]))
-        return np.asarray(np.linalg.solve(among, towards).T, dtype=np.float64)
+    def _variogram(self, i: Steps, j: Steps) -> Array:
+        """(2) E|v_i - v_j|^2 / 2 for each pair, if dv/dtau is a Matern process of order 3/2."""
+        c, blur = self.constants, self.path.blur
+        u = np.abs(self.tau[i, None] - self.tau[j]) / c.memory
+        jitter = c.jitter**2 * (blur[i, None] ** 2 + blur[j] ** 2) / 2 * (i[:, None] != j)
+        return np.asarray(c.memory**2 * (2 * u + u * np.exp(-u) + 3 * np.expm1(-u)) + jitter)
+
+    def _mean(self, gaps: Sequence[Gap], steps: Sequence[int], origin: int) -> Array:
+        """A row for each of `steps`: the best guess of v_step - v_origin, as a mix of the moves over `gaps`."""
+        (a, b), gamma = np.array(gaps).T, self._variogram
+
+        def covariance(start: Steps, end: Steps) -> Array:
+            return gamma(a, end) + gamma(b, start) - gamma(a, start) - gamma(b, end)
+
+        towards = covariance(np.full(len(steps), origin), np.array(steps, dtype=int))
+        return np.asarray(np.linalg.solve(covariance(a, b), towards).T, dtype=np.float64)

@@ -28,11 +28,22 @@ def own_config() -> DBCacheConfig:
 
 def lay_over(below: DBCacheConfig, above: DBCacheConfig) -> DBCacheConfig:
     """`below`, but for what was given in `above`. A speedup drops the threshold rule's settings, and the reverse."""
-    if above.skips_steps:
-        shared = {"payback", "enabled", "profile", *(["warmup"] if below.speedup and above.speedup else [])}
+    if above.skips_steps and above.rule_was_chosen:
+        shared = {
+            "payback",
+            "enabled",
+            "profile",
+            *(["warmup", "min_steps"] if below.speedup and above.speedup else []),
+        }
         inherited = shared & (below.model_fields_set - above.model_fields_set)
         return overridden(above, {name: getattr(below, name) for name in inherited})
-    return overridden(below, {name: getattr(above, name) for name in above.model_fields_set})
+    merged = overridden(below, {name: getattr(above, name) for name in above.model_fields_set})
+    return merged if above.skips_steps else as_cache_dit(merged)
+
+
+def as_cache_dit(config: DBCacheConfig) -> DBCacheConfig:
+    """Where no rule was chosen, the threshold rule: whoever asks a stack for cache-dit has chosen that."""
+    return config.replace(cache_type="DBCache")
 
 
 def require_internals(distribution: str, tested: Iterable[str], names: Iterable[str]) -> None:

@@ -119,7 +119,7 @@ class Plugin:
             name = type(pipeline).__name__
             raise ValueError(f"dbcache: {name} has a denoising loop of its own. Use another model, {_MEND}")
         theirs = {name: text for name, text in os.environ.items() if name.startswith("SGLANG_CACHE_DIT_")}
-        self._service.announce(common.lay_over(DBCacheConfig.from_env(theirs), self._own))
+        self._service.announce(common.lay_over(common.as_cache_dit(DBCacheConfig.from_env(theirs)), self._own))
         return pipeline
 
     def watch_stage(self, call: Callable[..., Any], stage: Any, batch: Any, server_args: Any) -> Any:
@@ -194,7 +194,7 @@ def request_config(own: DBCacheConfig, stage: Any, batch: Any, steps: Any) -> DB
         raise ValueError(
             f"dbcache: {clashes[0]} plans the steps itself, so remove {', '.join(params)} from cache_dit_params"
         )
-    config = own.replace(**({"speedup": None, "plan": None} if params else {}) | added)
+    config = common.as_cache_dit(own.replace(**({"speedup": None, "plan": None} if params else {}) | added))
     if config.skips_steps:
         return config
 

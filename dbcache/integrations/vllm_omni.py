@@ -15,6 +15,7 @@ from typing import Any
 
 import dbcache
 from dbcache import DBCacheConfig
+from dbcache.config.keys import PEER_NAMES
 from dbcache.integrations import common
 
 TESTED = ("0.30.0",)
@@ -106,8 +107,13 @@ def _hook_runner() -> None:
 
 
 def _finish_config(finish: Callable[..., None], stack_config: Any, *args: Any, **kwargs: Any) -> None:
+    given = stack_config.cache_config
     finish(stack_config, *args, **kwargs)
-    _settings_if_asked(stack_config)  # so that an error comes before any worker starts
+    if _settings_if_asked(stack_config) is None:  # asked here, so that an error comes before any worker starts
+        return
+    # Once the stack has filled in its defaults, a key that was given at its default value no longer shows.
+    if stack_config.cache_backend == "cache_dit" or (isinstance(given, dict) and given.keys() & PEER_NAMES):
+        stack_config.cache_config._extra_params["cache_type"] = "DBCache"
 
 
 def _get_cache_backend(get: Callable[..., Any], name: str | None, *args: Any, **kwargs: Any) -> Any:

@@ -11,15 +11,7 @@ from dbcache import enable_cache
 from subjects.builders import flux, generate
 from tests.runs import cached_run, each_rule, run
 
-
-def unet():
-    sides = {"down_block_types": ("DownBlock2D",), "up_block_types": ("UpBlock2D",)}
-    return diffusers.UNet2DModel(block_out_channels=(8,), norm_num_groups=2, **sides)
-
-
 TARGETS = {
-    "a UNet pipeline": lambda: diffusers.DDPMPipeline(unet(), diffusers.DDPMScheduler()),
-    "a UNet": unet,
     "a model's id": lambda: "black-forest-labs/FLUX.1-dev",
     "None": lambda: None,
     "a class": lambda: diffusers.FluxPipeline,
@@ -30,10 +22,10 @@ TARGETS = {
 
 @each_rule
 @pytest.mark.parametrize("make", TARGETS.values(), ids=TARGETS)
-def test_what_is_no_dit_is_refused_with_the_blocks_form(make, config):
+def test_what_is_no_denoiser_is_refused_with_the_form_for_a_bare_model(make, config):
     target = make()
     before = type(target)
-    pytest.raises((TypeError, ValueError), enable_cache, target, config).match("blocks=")
+    pytest.raises((TypeError, ValueError), enable_cache, target, config).match("scheduler=")
     assert type(target) is before
 
 

@@ -157,7 +157,7 @@ def test_training_writes_weights_with_no_fast_sinusoids(model, model_class, file
 
 def run_demo(folder, *arguments, **variables):
     command = [sys.executable, "-m", "dbcache", "demo", *arguments]
-    variables = os.environ | {"HF_HUB_OFFLINE": "1"} | variables
+    variables = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(folder / "empty")} | variables
     return subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True, check=False)
 
 
@@ -166,6 +166,7 @@ def test_the_demo_skips_most_blocks_and_writes_both_clips(tmp_path):
     assert (done.returncode, done.stderr) == (0, "")
     run, total = map(int, re.search(r"(\d+) of (\d+) blocks", done.stdout).groups())
     assert total == 40 * 2 * 12
+    assert f"{demo.PRETRAINED} could not be downloaded" in done.stdout
     assert run < total / 2
     assert 20 < float(re.search(r"PSNR ([\d.]+) dB", done.stdout)[1]) < 100
     with Image.open(tmp_path / "new/folder/demo.gif") as gif:

@@ -1,40 +1,12 @@
-"""The settings that `enable_cache` and `override` put in force, and the advice that they give."""
+"""The settings that `enable_cache` and `override` put in force."""
 
 import pytest
 
-from dbcache import DBCacheConfig, api, enable_cache
+from dbcache import DBCacheConfig, enable_cache
 from tests.support import Toy, cached, sample, timeline
 
 OWN = {"fn": 2, "threshold": 0.9, "warmup": 4, "max_consecutive": 1, "forecast": "taylor"}
 SECOND = {"warmup": 3, "max_consecutive": 20}
-
-
-@pytest.fixture
-def advice(caplog):
-    api._suggest_speedup.cache_clear()
-    return lambda: [record.levelname for record in caplog.records if "better start" in record.message]
-
-
-def test_a_call_with_no_settings_keeps_the_defaults_and_advises_speedup_once(advice):
-    assert [enable_cache(Toy()).config for _ in range(2)] == [DBCacheConfig()] * 2
-    assert advice() == ["WARNING"]
-
-
-@pytest.mark.parametrize(
-    ("config", "variables"),
-    [
-        (DBCacheConfig(), {}),
-        ({}, {}),
-        (None, {"DBCACHE_SPEEDUP": "2"}),
-        (None, {"SGLANG_CACHE_DIT_RDT": "0.24"}),
-        (None, {"DBCACHE_ENABLED": "false"}),
-    ],
-)
-def test_whoever_chose_a_setting_gets_no_advice(config, variables, advice, monkeypatch):
-    for name, value in variables.items():
-        monkeypatch.setenv(name, value)
-    enable_cache(Toy(), config)
-    assert advice() == []
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from dbcache.forecast.corrector import Corrector
+from dbcache.stepcache.corrector import Corrector
 
 
 @contextmanager
@@ -18,8 +18,3 @@ def uncorrected():
 def gain(ours, other, reference):
     """In dB, by how much `ours` is closer to the reference."""
     return float(20 * ((other - reference).float().norm() / (ours - reference).float().norm()).log10())
-
-
-def shortfall(*values, by):
-    """A case that is known to miss its test's bound. The test fails once it no longer does."""
-    return pytest.param(*values, marks=pytest.mark.xfail(reason=f"a known shortfall: {by}", strict=True))

@@ -37,6 +37,13 @@ def test_each_experts_first_step_computes():
     assert not second.skipped
 
 
+def test_a_speedup_that_two_experts_cannot_reach_names_that_cause(caplog):
+    pipe, call = wan_t2v()
+    enable_cache(pipe, speedup=3)
+    generate(pipe, call | {"num_inference_steps": 4})
+    assert "speedup=3 was missed, because each expert's first step computes" in " ".join(warnings(caplog))
+
+
 @settings(max_examples=25, deadline=None, derandomize=True)
 @given(st.integers(24, 50), st.floats(1.1, 4), st.floats(0, 1), st.floats(0, 1), st.integers(1, 3))
 @torch.no_grad()

@@ -12,7 +12,7 @@ from subjects.builders import generate, wan_t2v
 from subjects.replica import ReplicaPipeline
 from subjects.weights import noise
 from tests.adapters.pipelines.reference import outcome
-from tests.forecast.support import gain, shortfall, uncorrected
+from tests.forecast.support import gain, uncorrected
 from tests.forecast.test_schedulers import BETAS, FLOW, Exact, V
 from tests.support import ALWAYS, Euler, blocks_run, sample
 
@@ -33,10 +33,7 @@ GUIDANCE = [
 ]
 
 
-LOSSES = {14: 0.6, 23: 0.9, 35: 0.4, 42: 10}  # in dB, by seed. In 42 the edit falls within the first gap
-
-
-@pytest.mark.parametrize("seed", [shortfall(n, by=f"{LOSSES[n]} dB") if n in LOSSES else n for n in range(48)])
+@pytest.mark.parametrize("seed", range(48))
 @torch.no_grad()
 def test_never_worse_than_reuse_over_schedulers_guidance_and_edits(seed):
     rng = random.Random(seed)
@@ -105,11 +102,9 @@ def test_video_and_audio_are_both_corrected(name, changes):
 
 
 @pytest.mark.parametrize("name", ["LattePipeline", "StableAudioPipeline"])
-def test_an_output_that_is_steadier_than_v_is_reused_as_it_is(name):
-    """Untrained models that predict noise or EDM's mix. Forecasting their v loses up to 10 dB."""
-    (gained,), stats = against_reuse(name, lambda pipe, call: [outcome(pipe, call).output], speedup=3)
+def test_an_untrained_model_that_predicts_noise_or_edms_mix_is_no_worse_than_with_reuse(name):
+    (gained,), _ = against_reuse(name, lambda pipe, call: [outcome(pipe, call).output], speedup=3)
     assert gained > TIE
-    assert stats.note_codes == ["forecast_fell_back"]
 
 
 @pytest.mark.parametrize("ar_step", [0, 2])

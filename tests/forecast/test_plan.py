@@ -2,18 +2,19 @@
 
 import itertools
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dbcache import DBCacheConfig, enable_cache
-from dbcache.adapters.solver import typical_sigmas
+from dbcache.forecast.path import Path
 from dbcache.forecast.plan import best_plan
 from dbcache.forecast.prior import Prior
+from subjects import published
 from subjects.builders import flux, generate, wan_t2v
 from tests.support import blocks_run
+from training import plans
 
 
 @settings(max_examples=150, deadline=None, derandomize=True)
@@ -22,32 +23,28 @@ def test_a_plan_has_the_count_asked_for_and_the_required_steps(data, steps, size
     start = data.draw(st.integers(1, steps - 1))
     last, count = data.draw(st.integers(0, start - 1)), data.draw(st.integers(0, steps - start))
     required = data.draw(st.lists(st.integers(0, steps - 1), max_size=4, unique=True))
-    plan = best_plan(Prior.of(typical_sigmas(steps), None, size), last, start, count, required)
+    plan = best_plan(Prior(Path.shifted(steps), size), last, start, count, required)
     assert plan == sorted(set(plan) & set(range(start, steps)))
     assert len(plan) == count
     assert set([step for step in required if step >= start][:count]) <= set(plan)
 
 
 def test_a_larger_latent_gets_earlier_steps():
-    plans = [best_plan(Prior.of(typical_sigmas(50), None, size), 0, 1, 12) for size in (3_000, 20_000, 262_144)]
+    plans = [best_plan(Prior(Path.shifted(50), size), 0, 1, 12) for size in (3_000, 20_000, 262_144)]
     assert all(sum(larger) < sum(smaller) for smaller, larger in itertools.pairwise(plans))
     assert plans[-1][:2] == [1, 2]
 
 
-def test_stronger_guidance_gets_earlier_steps():
-    pipe, call = wan_t2v()
-    cache, sums = enable_cache(pipe, DBCacheConfig(speedup=3)), []
-    for scale in 4, 12:
-        generate(pipe, call | {"guidance_scale": scale, "num_inference_steps": 40})
-        sums.append(sum(step for step, digit in enumerate(cache.stats.plan) if digit == "1"))
-    assert sums[1] < sums[0]
+@pytest.mark.parametrize(("calls", "earliest"), [(21, 8), (13, 5), (9, 3)])
+def test_at_fluxs_size_the_first_skip_comes_as_late_as_in_the_published_plans(calls, earliest):
+    assert plans.first_skip(plans.our_plan("FLUX.1-dev", calls)) >= earliest
 
 
-def test_the_forecast_goes_through_the_computed_steps_and_damps_the_slope():
-    prior = Prior.of(typical_sigmas(50), None)
-    np.testing.assert_allclose(prior.weights([10, 20, 30], [10, 20, 30]), [[-1, -1], [0, -1], [0, 0]], atol=1e-9)
-    tau = prior.tau
-    assert 0 < prior.weights([20, 30], [45])[0, 0] < (tau[45] - tau[30]) / (tau[30] - tau[20])
+def test_the_cost_foretells_published_plans_and_scores_that_the_fit_did_not_see():
+    assert max(map(plans.distance, ("Qwen-Image", "Wan2.1"))) < 0.1
+    psnr = plans.predicted_psnr()
+    assert all(abs(psnr(plan) - seen) < 1.5 for plan, seen in published.OTHER_FORECASTS.items())
+    assert 1.9 < psnr(published.EARLIER_13) - psnr(published.SEACACHE_13) < 4.6
 
 
 @pytest.mark.parametrize("build", [wan_t2v, flux])

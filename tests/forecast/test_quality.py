@@ -10,7 +10,7 @@ import torch
 from dbcache import DBCacheConfig, calibrate, demo, disable_cache, enable_cache
 from dbcache.bench.metrics import psnr
 from subjects import flux_model
-from tests.forecast.support import gain, shortfall
+from tests.forecast.support import gain
 
 
 @functools.cache
@@ -68,7 +68,7 @@ def test_payback_does_not_spread_a_change_of_prompt_either():
 TAYLOR = {"fn": 4, "threshold": 0.1, "forecast": "taylor"}
 
 
-@pytest.mark.parametrize(("settings", "least"), [({}, 15), (TAYLOR, 4)])
+@pytest.mark.parametrize(("settings", "least"), [({"threshold": 0.24}, 15), (TAYLOR, 4)])
 def test_payback_gains_on_the_threshold_rule(settings, least):
     assert score(DBCacheConfig(**settings, payback=True)) > score(DBCacheConfig(**settings)) + least
 
@@ -98,11 +98,7 @@ def over_plain_reuse(pipe, speedup, **call):
 
 @pytest.mark.parametrize(
     ("schedule", "strength", "least"),
-    [
-        ({"shift": 3.0}, 0.3, 0),
-        shortfall({"shift": 3.0}, 0.3, 12, by="it gains 10 dB"),
-        ({"use_karras_sigmas": True}, 0.5, 12),
-    ],
+    [({"shift": 3.0}, 0.3, 12), ({"use_karras_sigmas": True}, 0.5, 12)],
 )
 def test_image_to_image_is_far_closer_than_plain_reuse(schedule, strength, least):
     pipe = flux_model.load_pipeline()
@@ -120,3 +116,29 @@ def test_heuns_last_correction_is_not_averaged_away():
     pipe = demo.load_pipeline()
     pipe.scheduler = diffusers.FlowMatchHeunDiscreteScheduler(shift=5.0)
     assert over_plain_reuse(pipe, 2, prompt=demo.PROMPTS[0], num_inference_steps=20) > 0
+
+
+def test_under_heun_the_plan_is_no_worse_than_an_even_one():
+    pipe = demo.load_pipeline()
+    pipe.set_progress_bar_config(disable=True)
+    pipe.scheduler = diffusers.FlowMatchHeunDiscreteScheduler(shift=5.0)
+
+    def clips(**settings):
+        cache, generator = enable_cache(pipe, **settings), torch.Generator().manual_seed(50)
+        return pipe(list(demo.PROMPTS[:2]), num_inference_steps=14, generator=generator).frames, cache.stats.plan
+
+    (reference, _), (ours, plan) = clips(enabled=False), clips(speedup=3)
+    # The second expert's first step computes in any plan, so the even one takes it for its nearest.
+    switch = int((pipe.scheduler.timesteps >= 875).sum())
+    even = torch.linspace(0, 26, plan.count("1")).round().tolist()
+    even[min(range(1, len(even)), key=lambda index: abs(even[index] - switch))] = switch
+    other, its_plan = clips(plan=[int(step in even) for step in range(27)])
+    assert its_plan.count("1") == plan.count("1") == 9
+    assert fmean(map(psnr, reference, ours)) > fmean(map(psnr, reference, other))
+
+
+@pytest.mark.parametrize(("steps", "calls"), [(4, 3), (8, 6), (12, 6)])
+def test_a_short_run_is_closer_than_fewer_steps(steps, calls):
+    ours, fewer = pictures(DBCacheConfig(speedup=steps / calls), steps), pictures(None, calls)
+    reference = pictures(None, steps)[:, None]
+    assert fmean(map(psnr, reference, ours[:, None])) > fmean(map(psnr, reference, fewer[:, None]))

@@ -16,7 +16,7 @@ from tests.support import timeline
 BETAS = {"beta_schedule": "scaled_linear", "beta_start": 0.00085, "beta_end": 0.012}
 FLOW = {"use_flow_sigmas": True, "prediction_type": "flow_prediction", "flow_shift": 3.0}
 V = BETAS | {"prediction_type": "v_prediction"}
-NOISY, CLIPS = "stochastic_scheduler", "clipping_scheduler"
+NOISY, CLIPS = "stochastic_scheduler", "clipping_scheduler"  # the notes of the threshold rule's payback
 SCHEDULERS = [
     ("FlowMatchEulerDiscrete", {"shift": 3.0}, {}, None),
     ("FlowMatchHeunDiscrete", {"shift": 3.0}, {}, None),
@@ -71,19 +71,19 @@ def run(model, scheduler, options, computed=None):
 
 @pytest.mark.parametrize(("name", "config", "options", "limit"), SCHEDULERS, ids=lambda value: str(value)[-40:])
 @pytest.mark.parametrize("speedup", [2, 3, 4])
-def test_it_beats_plain_reuse_of_the_same_steps_and_says_what_it_left_out(
-    name, config, options, limit, speedup, request
-):
-    if (name, config.get("prediction_type"), speedup) == ("DDIM", "v_prediction", 4):
-        request.applymarker(pytest.mark.xfail(reason="a known shortfall: 2.5 dB", strict=True))
+def test_it_beats_plain_reuse_of_the_same_steps_and_draws_the_same_noise(name, config, options, limit, speedup):
     scheduler = getattr(diffusers, f"{name}Scheduler")(**config)
     model, plain = Exact(scheduler.config), Exact(scheduler.config)
-    reference = run(plain, scheduler, options)
+    reference, drawn = run(plain, scheduler, options), torch.get_rng_state()
     cache = enable_cache(model, DBCacheConfig(speedup=speedup), scheduler=scheduler)
     ours, stats = run(model, scheduler, options), cache.stats
+    assert torch.equal(torch.get_rng_state(), drawn)
     reuse = run(plain, type(scheduler)(**config), options, timeline(stats))
-    assert torch.equal(ours, reuse) if limit == NOISY else (ours - reference).norm() < (reuse - reference).norm()
-    assert [code for code in stats.note_codes if code != "forecast_fell_back"] == [limit] * bool(limit)
+    assert (ours - reference).norm() < (reuse - reference).norm()
+    assert stats.note_codes == []
+    with cache.override(threshold=0.24, payback=True):
+        run(model, scheduler, options)
+    assert {NOISY, CLIPS} & set(cache.stats.note_codes) == {limit} - {None}
 
 
 def test_an_unknown_scheduler_gets_plain_reuse():

@@ -48,5 +48,5 @@ def test_the_corrector_keeps_to_the_latents_device(stochastic):
     scheduler = diffusers.FlowMatchEulerDiscreteScheduler(stochastic_sampling=stochastic)
     cache = enable_cache(model, DBCacheConfig(speedup=2), scheduler=scheduler)
     assert sample(model, scheduler, x=torch.empty(2, 5, 8, device="meta")).is_meta
-    assert cache.stats.note_codes == ["stochastic_scheduler"] * stochastic
+    assert cache.stats.note_codes == []
     assert cache.stats.plan.count("0") == 6

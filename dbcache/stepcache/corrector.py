@@ -13,21 +13,22 @@ from torch import Tensor
 
 from dbcache.adapters import solver
 from dbcache.adapters.distributed import SyncGroup
-from dbcache.adapters.experts import Call
 from dbcache.adapters.schedulers import Schedule
 from dbcache.adapters.solver import LinearSolver
 from dbcache.config import DBCacheConfig, Profile
-from dbcache.forecast.correction import Correction, estimate_error
-from dbcache.forecast.edits import EditWatch
+from dbcache.forecast import constants
+from dbcache.forecast.estimate import estimate_error
+from dbcache.forecast.forecaster import Forecaster, dot
+from dbcache.forecast.path import Path
 from dbcache.forecast.prior import Prior
 from dbcache.hooks import Args, Kwargs, Method
 from dbcache.stats import Note
+from dbcache.stepcache.guard import Guard
 
 _UNKNOWN = "no known scheduler steps this loop, so skipped steps are plain reuse, with no payback"
 _UNFORESEEN = "the loop uses a scheduler in an unforeseen way, so its remaining skipped steps are plain reuse"
-_STOCHASTIC = "the scheduler adds noise, so skipped steps are plain reuse, with no payback"
-_CLIPPING = "the scheduler clips or thresholds, so skipped steps are extrapolated, with no payback"
-_FELL_BACK = "the forecast did not hold at some steps, which fell back on the pipeline's own outputs"
+_NONLINEAR = "the scheduler adds noise or clips, so the threshold rule's errors are not paid back"
+_FELL_BACK = "the pipeline changed its outputs or latents at some skipped steps, which took its own outputs"
 _DISTANT = "the profile is from a schedule far from this one, so the picture may suffer: calibrate on this one"
 _OUTDATED = "the profile is of an earlier version, which names the model but no longer steers: calibrate again"
 
@@ -44,29 +45,28 @@ class Corrector:
         """`skipped` is filled in by the request: for each step so far, whether any of its model calls was."""
         self.schedule, self._config, self._skipped, self._ranks, self._note = schedule, config, skipped, ranks, note
         self.solver = solver.measure_solver(schedule)
-        sigma = solver.typical_sigmas(schedule.steps) if self.solver is None else self.solver.sigma
-        self.prior = Prior.of(sigma, switch if (switch := schedule.switch()) not in (0, schedule.steps) else None)
+        path = Path.shifted(schedule.steps) if self.solver is None else self.solver.path
+        self.path = replace(path, switch=switch if (switch := schedule.switch()) not in (0, schedule.steps) else None)
         self.leader: Corrector | None = None
         self.guided, self.batched, self.size = False, True, 0  # known at the first step
         self.estimated_error: list[float] | None = None
         self._step, self._shards, self._nothing_skipped = 0, SyncGroup(), True
-        self.edited_at, self._edits = 0, EditWatch()  # the latest step at which the conditioning changed
+        self._jumps: set[int] = set()  # the steps at which the branches or the conditioning changed
         self._shape: torch.Size | None = None  # of the first step's sample
-        self._correction: Correction | None = None
+        self._state: tuple[Forecaster, Guard] | None = None
+        self._expected: Tensor | None = None  # the next sample, if nothing but v changes it
         self._offset: Tensor | None = None  # the sum of the paybacks
         if self.solver is None:
             note(Note("unknown_scheduler", _UNKNOWN, warns=False))
 
     @property
     def nbytes(self) -> int:
-        return sum(each.nbytes for each in (self._correction, self._offset) if each is not None)
+        return sum(each.nbytes for each in (*(self._state or ()), self._expected, self._offset) if each is not None)
 
     @property
-    def _corrects(self) -> bool:
-        """Fresh noise defeats a forecast. Under clipping it beats a copied output, but not the block cache's."""
-        if self.solver is None or self.solver.stochastic:
-            return False
-        return self.solver.weight is not None or self._config.skips_steps
+    def prior(self) -> Prior:
+        later = self._config.profile.later if self._config.profile else 1
+        return Prior(self.path, (self.leader or self).size, later)
 
     def follower(self, scheduler: Any) -> Self:
         """For another scheduler that steps along with this one, as an audio track's does."""
@@ -76,12 +76,13 @@ class Corrector:
         return other
 
     def expert_changes(self, step: int) -> None:
-        if self.prior.switch is None:
-            self.prior = replace(self.prior, switch=step)
+        if self.path.switch is None:
+            self.path = replace(self.path, switch=step)
+            if self._state is not None:
+                self._state[0].table = self.prior
 
-    def observe_inputs(self, call: Call, inputs: Mapping[str, Tensor]) -> None:
-        if self._edits.sees_edit((call.expert.name, call.branch), inputs):
-            self.edited_at = call.step
+    def jump(self, step: int) -> None:
+        self._jumps.add(step)
 
     def step(self, method: Method, args: Args, kwargs: Kwargs) -> Any:
         step, self._step = self._step, self._step + 1
@@ -101,25 +102,24 @@ class Corrector:
         return result
 
     def close(self) -> None:
-        self._correction = self._offset = self._shape = None
+        self._state = self._expected = self._offset = self._shape = None
 
     def _begin(self, arguments: dict[str, Any]) -> None:
         if options := solver.step_options(arguments):
             self.solver = solver.measure_solver(self.schedule, options)
+        if self.solver is not None:
+            self.path = replace(self.solver.path, switch=self.path.switch)
         self._shape = arguments["sample"].shape
         self._shards, self.size = self._ranks.shards_of(self._batch(arguments["sample"]))
-        later = self._config.profile.later if self._config.profile else 1
-        scale = max(self.schedule.guidance.values(), default=0) if self.guided else None
-        own = Prior.of(self.prior.sigma, self.prior.switch, self.size, scale, later)
-        self.prior = own if self.leader is None else replace(own, constants=self.leader.prior.constants)
         if self._config.profile is not None and self.leader is None:
             self._check_profile(self._config.profile)
-        if self.solver is not None and self.solver.weight is None:
-            code, text = ("stochastic", _STOCHASTIC) if self.solver.stochastic else ("clipping", _CLIPPING)
-            self._note(Note(f"{code}_scheduler", text, warns=False))
+        if self.solver is not None and self.solver.weight is None and not self._config.skips_steps:
+            self._note(
+                Note("stochastic_scheduler" if self.solver.stochastic else "clipping_scheduler", _NONLINEAR, False)
+            )
 
     def _check_profile(self, profile: Profile) -> None:
-        if profile.is_far_from(self.prior.sigma.tolist()):
+        if profile.is_far_from(self.path.sigma[:-1].tolist()):
             self._note(Note("profile_schedule", _DISTANT))
         if profile.version < 3:
             self._note(Note("profile_outdated", _OUTDATED, warns=False))
@@ -133,33 +133,60 @@ class Corrector:
         return in_step and not has_gradients and output.shape == sample.shape == self._shape
 
     def _corrected_step(self, linear: LinearSolver, step: int, method: Method, arguments: dict[str, Any]) -> Any:
-        """The scheduler runs on the sample less all paybacks, since a multistep solver would undo them."""
-        sample, output = arguments["sample"], arguments["model_output"]
-        of_sample, of_output = float(linear.from_sample[step]), float(linear.from_output[step])
-        rows = self._rows(output)
-        fed = given = (rows * of_output).add_(self._rows(sample), alpha=of_sample)
-        shift = None
-        if self._correction is None:
-            self._correction = Correction(given, rows, self._square, self._config.skips_steps, is_v=of_sample == 0)
-        elif self._skipped[step]:
-            fed = self._correction.skip(self.prior, step, given, rows, linear.weight)
-        else:
-            if (self.leader or self).edited_at > self._correction.computed[-1]:
-                self._correction.expect_jump()
-            shift = self._correction.compute(self.prior, step, given, rows, linear.weight, of_output)
-            fed = self._correction.v
+        sample, output = self._rows(arguments["sample"]), self._rows(arguments["model_output"])
+        given = (output * linear.from_output[step]).add_(sample, alpha=linear.from_sample[step])
+        fed, shift = self._forecast(linear, step, sample, output, given)
         self._nothing_skipped &= not self._skipped[step]
-        if self._nothing_skipped or not self._corrects:
-            return method(**arguments)
+        if self._nothing_skipped or (linear.weight is None and not self._config.skips_steps):
+            result = method(**arguments)
+        else:
+            result = self._feed(linear, step, method, arguments, fed - given, shift)
+        self._expected = self._rows(result[0]).clone()
+        if linear.stochastic and step + 1 < self.schedule.steps:
+            x = (sample * linear.to_x[step]).add_(fed, alpha=self.path.weight[step])
+            self._expected = (x if shift is None else x + shift) / linear.to_x[step + 1]
+        return result
 
-        change = fed - given
-        if self._offset is not None and linear.scale is not None:
-            change.add_(self._offset, alpha=of_sample * linear.scale[step])
-            sample = _plus(sample, self._offset, -linear.scale[step])
-        result = method(**arguments | {"sample": sample, "model_output": _plus(output, change, 1 / of_output)})
-        if shift is not None:
+    def _forecast(
+        self, linear: LinearSolver, step: int, sample: Tensor, output: Tensor, given: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        """The v to step with in place of the `given` one, and the payback."""
+        if self._state is None or self._expected is None:
+            self._state = Forecaster(self.prior, given, self._dot), Guard(output, self._dot, self._config.skips_steps)
+            return given, None
+        forecaster, guard = self._state
+        # What v gains from a change of x that the model's x0 ignores.
+        outside = (sample - self._expected).mul_(linear.to_x[step] / max(self.path.sigma[step], 1e-3))
+        if linear.stochastic:
+            forecaster.v = forecaster.v.add(outside, alpha=1 - constants.CONSTANTS.follows_noise)
+        else:
+            guard.edit(outside)
+        if step in (self.leader or self)._jumps:
+            forecaster.jump(step, given)
+            guard.jump(output)
+        if not self._skipped[step]:
+            shift = forecaster.update(step, given, guard.computed(output, given - forecaster.v))
+            return forecaster.v, shift
+        fed = given.lerp(forecaster.predict(step), guard.skipped(output))
+        forecaster.record(step, fed)
+        return fed, None
+
+    def _feed(
+        self, linear: LinearSolver, step: int, method: Method, arguments: Kwargs, change: Tensor, shift: Tensor | None
+    ) -> Any:
+        """Step with a `change` to v. A multistep solver would undo a shift, so it sees the sample less all of them."""
+        sample, unseen = arguments["sample"], None
+        if linear.scale is not None and self._offset is not None:
+            unseen = self._offset * -linear.scale[step]
+        elif linear.scale is None and shift is not None:  # clipping and fresh noise must meet the true sample
+            unseen = shift / linear.to_x[step]
+        if unseen is not None:
+            sample, change = _plus(sample, unseen, 1), change.sub_(unseen, alpha=linear.from_sample[step])
+        output = _plus(arguments["model_output"], change, 1 / linear.from_output[step])
+        result = method(**arguments | {"sample": sample, "model_output": output})
+        if linear.scale is not None and shift is not None:
             self._offset = shift if self._offset is None else self._offset.add_(shift)
-        if self._offset is None or linear.scale is None:
+        if linear.scale is None or self._offset is None:
             return result
         return solver.with_sample(result, _plus(result[0], self._offset, linear.scale[step + 1]))
 
@@ -170,21 +197,21 @@ class Corrector:
         batch = self._batch(tensor)
         return batch.reshape(len(batch), -1).to(torch.promote_types(tensor.dtype, torch.float32))
 
-    def _square(self, rows: Tensor) -> Tensor:
-        return self._shards.all_reduce(rows.square().sum(1, keepdim=True))
+    def _dot(self, one: Tensor, other: Tensor) -> Tensor:
+        return self._shards.all_reduce(dot(one, other))
 
     def _conclude(self, result: Tensor) -> None:
         """After the last step: the request's one wait for the device."""
-        correction, profile = self._correction, self._config.profile
+        state, profile = self._state, self._config.profile
         if self.leader is not None:
             self.close()
-        elif correction is not None and correction.misses and not result.is_meta:
-            size = self._square(self._rows(result)).sqrt() + 1e-30
-            columns = torch.cat([correction.fell_back, *(miss / size for miss in correction.misses.values())], 1)
-            fell_back, *misses = np.array(columns.T.tolist())
-            error = estimate_error(self.prior, dict(zip(correction.misses, misses, strict=True)))
+        elif state is not None and (misses := state[0].misses) and not result.is_meta:
+            size = self._dot(*2 * [self._rows(result)]).sqrt() + 1e-30
+            columns = torch.cat([state[1].fell_back, *(miss / size for miss in misses.values())], 1)
+            fell_back, *relative = np.array(columns.T.tolist())
+            error = estimate_error(self.prior, dict(zip(misses, relative, strict=True)))
             self.estimated_error = (profile.error_scale * error**profile.error_power if profile else error).tolist()
-            if fell_back.any() and self._corrects and not self._nothing_skipped:
+            if fell_back.any() and not self._nothing_skipped:
                 self._note(Note("forecast_fell_back", _FELL_BACK, warns=False))
 
 

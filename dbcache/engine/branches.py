@@ -1,0 +1,131 @@
+"""Which guidance branch a model call belongs to, and whether it has changed. A call is known by its inputs."""
+
+import re
+import weakref
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dbcache.adapters.distributed import local
+
+_NEW_AT_EACH_STEP = re.compile(r"(^|_)(t|time|timestep|sigma)s?(_|$)|^(audio_)?hidden_states$")
+
+
+class Fingerprint:
+    """Knows a tensor again without keeping it alive: by identity, or else by its sums along two axes."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self._version = weakref.ref(tensor), _version(tensor)
+        values = local(tensor).detach()
+        values = (torch.view_as_real(values.resolve_conj()) if values.is_complex() else values)[None, None]
+        sums = values.sum(-1, dtype=torch.float32), values.sum(tuple(range(values.ndim - 1)), dtype=torch.float32)
+        self.sums = torch.cat([each.flatten() for each in sums])
+
+    def is_of(self, tensor: Tensor) -> bool:
+        return self._tensor() is tensor and self._version == _version(tensor)
+
+
+@dataclass
+class Branch:
+    name: str
+    signature: object
+    inputs: dict[str, Fingerprint | float]  # its conditioning, by where that lies in the arguments
+    differed: set[str] | None = None  # from the call before, if there was one
+    varying: set[str] = field(default_factory=set)  # those that keep differing, as a ControlNet's signal does
+
+
+class Branches:
+    """A request's branches. `changed` says whether the step's calls so far differ from those of the step before."""
+
+    def __init__(self, watches: bool) -> None:
+        """Unless it `watches` for changes, values are compared only to tell one branch from another."""
+        self._watches = watches
+        self._known: dict[tuple[str, str | None], dict[str, Branch]] = {}  # by expert and the pipeline's label
+        self._before, self._now = set[tuple[str, str]](), set[tuple[str, str]]()  # each branch's expert and name
+        self._edited = False
+
+    @property
+    def changed(self) -> bool:
+        return bool(self._before) and (self._edited or self._now != self._before)
+
+    def next_step(self) -> bool:
+        """Returns whether the step that ends had changed."""
+        changed = self.changed
+        self._before, self._now, self._edited = self._now, set(), False
+        return changed
+
+    def identify(
+        self, expert: str, label: str | None, arguments: Mapping[str, Any], signature: object
+    ) -> tuple[str, bool]:
+        """The call's branch, and whether that is new or has other conditioning than in the step before."""
+        known = self._known.setdefault((expert, label), {})
+        free = [branch for branch in known.values() if (expert, branch.name) not in self._now]
+        free.sort(key=lambda branch: (branch.signature != signature, (expert, branch.name) not in self._before))
+        inputs = {path: _mark(value, path, free) for path, value in _conditioning(arguments)}
+        alike = [branch for branch in free if branch.signature == signature]
+        new = Branch(free[0].name if free else _unused_name(label, known), signature, inputs)
+        edited = not alike
+        if len(alike) > 1 or (alike and self._watches):
+            old, new.differed, switched = _nearest(inputs, alike)
+            new.varying = new.differed if old.differed is None else new.differed & old.differed
+            new.name, edited = old.name, switched or not new.differed <= old.varying
+        known[new.name] = new
+        self._now.add((expert, new.name))
+        self._edited |= edited
+        return new.name, edited or (expert, new.name) not in self._before
+
+
+def _nearest(inputs: Mapping[str, Any], branches: list[Branch]) -> tuple[Branch, set[str], bool]:
+    """The first branch with the fewest inputs that differ, those inputs, and whether one went to or from all zeros."""
+    if same := next((branch for branch in branches if branch.inputs == inputs), None):
+        return same, set(), False
+    found = [(branch, *_compare(inputs, branch.inputs)) for branch in branches]
+    return min(found, key=lambda each: len(each[1]))
+
+
+def _compare(now: Mapping[str, Any], then: Mapping[str, Any]) -> tuple[set[str], bool]:
+    """This waits for the device if a tensor is another object than before."""
+    other = [path for path in now if now[path] != then.get(path)]
+    pairs = {path: (now[path].sums, then[path].sums) for path in other if isinstance(now[path], Fingerprint)}
+    tests = [torch.stack([(a == b).all(), a.any() != b.any()]) for a, b in pairs.values() if not a.is_meta]
+    answers = torch.stack([each.to(tests[0].device) for each in tests]).tolist() if tests else []
+    equal = {path for path, (is_equal, _) in zip(pairs, answers, strict=False) if is_equal}
+    return set(other) - equal, any(switched for _, switched in answers)
+
+
+def _mark(value: Tensor | float, path: str, branches: list[Branch]) -> Fingerprint | float:
+    if not isinstance(value, Tensor):
+        return value
+    earlier = (branch.inputs.get(path) for branch in branches)
+    return next((each for each in earlier if isinstance(each, Fingerprint) and each.is_of(value)), None) or Fingerprint(
+        value
+    )
+
+
+def _conditioning(arguments: Mapping[str, Any]) -> Iterator[tuple[str, Tensor | float]]:
+    """All tensors and numbers but the latent, which comes first, and the time."""
+    for name, value in list(arguments.items())[1:]:
+        if not _NEW_AT_EACH_STEP.search(name):
+            yield from _leaves(name, value)
+
+
+def _leaves(path: str, value: Any) -> Iterator[tuple[str, Tensor | float]]:
+    if isinstance(value, Tensor | int | float):
+        yield path, value
+    elif isinstance(value, dict | list | tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _leaves(f"{path}.{key}", item)
+
+
+def _unused_name(label: str | None, known: Mapping[str, Branch]) -> str:
+    names = (str(n) if label is None else f"{label}.{n}" if n else label for n in count())
+    return next(name for name in names if name not in known)
+
+
+def _version(tensor: Tensor) -> int:
+    """It counts the changes in place. Under `inference_mode` torch keeps no such count."""
+    return 0 if tensor.is_inference() else tensor._version

@@ -1,0 +1,115 @@
+"""No call is handed another branch's output, and a step at which the branches or their conditioning change computes."""
+
+import functools
+import random
+
+import diffusers
+import pytest
+import torch
+from torch import nn
+
+from dbcache import demo, enable_cache
+from subjects.builders import flux_controlnet, generate, wan_modular
+from subjects.weights import noise
+from tests.forecast.support import gain, uncorrected
+from tests.support import Euler, blocks_run
+
+
+class Echo(nn.Module):
+    """Its output tells which prompt it was computed for."""
+
+    calls = 0
+
+    def forward(self, x, timestep, prompt):
+        self.calls += 1
+        return prompt.expand_as(x) * 1.0
+
+
+@pytest.mark.parametrize("seed", range(24))
+@torch.no_grad()
+def test_each_call_gets_its_own_prompts_output_however_branches_come_go_and_swap(seed):
+    rng, model, scheduler = random.Random(seed), Echo(), Euler()
+    prompts, x, asked = list(noise(4, 1, 1, 8)), noise(1, 5, 8), 0
+    changes = {0, *rng.sample(range(1, 30), 2)}
+    cache = enable_cache(model, speedup=2, scheduler=scheduler)
+    scheduler.set_timesteps(30)
+    for step, t in enumerate(scheduler.timesteps):
+        if step in changes:
+            active = rng.sample(prompts, rng.randint(1, 3))
+        for prompt in active:
+            output = model(x, t, prompt.clone() if seed % 2 else prompt)  # some pipelines build theirs anew each time
+            assert torch.equal(output, prompt.expand_as(x))
+            asked += 1
+        x = scheduler.step(output, t, x).prev_sample
+    assert model.calls <= asked / 2 or "speedup_missed" in cache.stats.note_codes
+    assert model.calls < 0.6 * asked
+
+
+@functools.cache
+def wan():
+    return demo.load_pipeline()
+
+
+@torch.no_grad()
+def wan_loop(scales, steps, **settings):
+    """An own loop on the bundled model. `scales(step)` gives the weight of each prompt that is called."""
+    pipe, x = wan(), noise(1, 3, 3, 32, 32, seed=5)
+    scheduler = type(pipe.scheduler).from_config(pipe.scheduler.config)
+    cache = enable_cache([pipe.transformer, pipe.transformer_2], scheduler=scheduler, **settings)
+    embed = functools.cache(lambda text: pipe.encode_prompt(text, None, False, max_sequence_length=8)[0])
+    scheduler.set_timesteps(steps)
+    with cache.request(scheduler=scheduler, boundary=875):
+        for step, t in enumerate(scheduler.timesteps):
+            model = pipe.transformer if t >= 875 else pipe.transformer_2
+            v = sum(scale * model(x, t[None], embed(text)).sample for text, scale in scales(step).items())
+            x = scheduler.step(v, t, x).prev_sample
+    return x, cache.stats
+
+
+def decibels(result, reference):
+    return float(-10 * ((result.clamp(-1, 1) - reference.clamp(-1, 1)).square().mean() / 4).log10())
+
+
+@pytest.mark.parametrize("settings", [{}, {"warmup": 2}], ids=str)
+def test_guidance_that_starts_at_the_second_step_costs_no_quality(settings):
+    def scales(step):
+        return {demo.PROMPTS[0]: 4, "": -3} if step else {demo.PROMPTS[0]: 1}
+
+    (reference, _), (ours, stats) = wan_loop(scales, 30, enabled=False), wan_loop(scales, 30, speedup=3, **settings)
+    assert stats.plan.startswith("11") and 3 * stats.blocks_run <= stats.blocks_total
+    assert decibels(ours, reference) > 33
+
+
+def test_an_extra_prompt_that_ends_is_not_taken_for_the_negative_one():
+    def scales(step):
+        return {demo.PROMPTS[0]: 3, demo.PROMPTS[1]: 1, "": -3} if step < 10 else {demo.PROMPTS[0]: 4, "": -3}
+
+    (reference, _), (ours, stats) = wan_loop(scales, 24, enabled=False), wan_loop(scales, 24, speedup=3)
+    assert [each.branch for each in stats.decisions if each.step == 10] == ["0", "2"]
+    assert "1" in stats.plan[10:12] and 3 * stats.blocks_run <= stats.blocks_total
+    assert decibels(ours, reference) > 31
+
+
+def test_a_guider_that_starts_late_computes_that_step_within_the_budget():
+    pipe, call = wan_modular()
+    pipe.update_components(guider=diffusers.ClassifierFreeGuidance(3.0, start=0.3))
+    call |= {"num_inference_steps": 30}
+    with blocks_run(pipe) as uncached:
+        generate(pipe, call)
+    cache = enable_cache(pipe, speedup=3)
+    with blocks_run(pipe) as ran:
+        generate(pipe, call)
+    first = next(each for each in cache.stats.decisions if each.branch != cache.stats.decisions[0].branch)
+    assert (first.step, first.skipped) == (9, False)
+    assert 3 * len(ran) <= len(uncached)
+
+
+def test_a_controlnet_that_starts_and_ends_computes_those_steps_and_is_no_worse_than_reuse():
+    pipe, call = flux_controlnet()
+    call |= {"num_inference_steps": 30, "control_guidance_start": 0.1, "control_guidance_end": 0.8}
+    reference = generate(pipe, call)
+    cache = enable_cache(pipe, speedup=3)
+    ours, plan = generate(pipe, call), cache.stats.plan
+    assert (plan[3], plan[24], plan.count("1")) == ("1", "1", 10)
+    with uncorrected(), cache.override(plan=plan):
+        assert gain(ours, generate(pipe, call), reference) > 0
