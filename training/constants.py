@@ -77,6 +77,8 @@ TRAINED = [
     (cifar, "flow, UniPC", 10),
     *((small, "wan", 40, guidance, calls) for guidance in (4.0, 12.0) for calls in (10, 13)),
     (small, "wan", 40, 1.0, 10),
+    *((small, "wan", steps, 4.0, calls) for steps, calls in ((8, 6), (8, 4), (12, 6))),
+    (small, "flux", 4, 1.0, 3),
     (small, "flux", 28, 1.0, 7),
     (small, "flux", 50, 4.0, 12),
 ]

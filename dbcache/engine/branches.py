@@ -16,14 +16,13 @@ _NEW_AT_EACH_STEP = re.compile(r"(^|_)(t|time|timestep|sigma)s?(_|$)|^(audio_)?h
 
 
 class Fingerprint:
-    """Knows a tensor again without keeping it alive: by identity, or else by its sums along two axes."""
+    """Knows a tensor again without keeping it alive: by identity, or else by its rows' and columns' sums."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._tensor, self._version = weakref.ref(tensor), _version(tensor)
         values = local(tensor).detach()
         values = (torch.view_as_real(values.resolve_conj()) if values.is_complex() else values)[None, None]
-        sums = values.sum(-1, dtype=torch.float32), values.sum(tuple(range(values.ndim - 1)), dtype=torch.float32)
-        self.sums = torch.cat([each.flatten() for each in sums])
+        self.sums = torch.cat([values.sum(axis, dtype=torch.float32).flatten() for axis in (-1, -2)])
 
     def is_of(self, tensor: Tensor) -> bool:
         return self._tensor() is tensor and self._version == _version(tensor)
@@ -101,9 +100,8 @@ def _mark(value: Tensor | float, path: str, branches: list[Branch]) -> Fingerpri
     if not isinstance(value, Tensor):
         return value
     earlier = (branch.inputs.get(path) for branch in branches)
-    return next((each for each in earlier if isinstance(each, Fingerprint) and each.is_of(value)), None) or Fingerprint(
-        value
-    )
+    same = (each for each in earlier if isinstance(each, Fingerprint) and each.is_of(value))
+    return next(same, None) or Fingerprint(value)
 
 
 def _conditioning(arguments: Mapping[str, Any]) -> Iterator[tuple[str, Tensor | float]]:

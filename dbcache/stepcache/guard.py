@@ -40,9 +40,8 @@ class Guard:
 
     def computed(self, output: Tensor, move: Tensor) -> Tensor:
         """The model's own share in the move that ends here."""
-        was_blank = self._square(self._output) == 0  # as CFG-Zero* starts
         self._computed, self._moved = self._change(output), self._square(move)
-        share = self._share() * ~was_blank
+        share = self._share()
         self._skipped, self._edits = self._skipped / 4, self._edits[-1:]  # trust returns some steps after a change
         return share
 

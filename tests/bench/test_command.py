@@ -8,6 +8,7 @@ import subprocess
 import sys
 from urllib.parse import unquote
 
+import diffusers
 import peft
 import pytest
 import torch
@@ -60,6 +61,16 @@ def save(build, folder):
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     return save(builders.wan_t2v, tmp_path_factory.mktemp("model"))
+
+
+def test_a_unet_that_takes_no_prompt_is_benched_on_its_seeds(command, tmp_path, no_plots):
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "block_out_channels": [32]}
+    unet = diffusers.UNet2DModel(sample_size=16, layers_per_block=1, **blocks)
+    diffusers.DDIMPipeline(unet, diffusers.DDIMScheduler()).save_pretrained(tmp_path / "model")
+    code, *_ = command("bench", tmp_path / "model", "--steps", 12, "--seeds", "3,4", "--repeats", 1, "--out", tmp_path)
+    results = Results.load(tmp_path / "results.json")
+    assert code == 0 and len(results.calls) == 2 and not any(row.error for row in results.rows)
+    assert results.find("dbcache", "speedup=3.0").quality.counted_speedup == pytest.approx(3)
 
 
 def test_a_saved_pipeline_runs_through_every_stage_and_the_floors_gate(command, saved, tmp_path, no_plots):

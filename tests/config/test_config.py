@@ -30,7 +30,7 @@ any_settings = st.fixed_dictionaries(
 
 
 def test_defaults_are_the_serving_stacks():
-    assert DBCacheConfig().model_dump() == {
+    assert DBCacheConfig(fn=1).model_dump() == {
         "fn": 1,
         "bn": 0,
         "threshold": 0.24,

@@ -32,7 +32,7 @@ def test_ours_beat_sglangs_which_beat_the_file(tmp_path):
         ({"DBCACHE_THRESHOLD": "", "DBCACHE_FN": '""\r', "SGLANG_CACHE_DIT_FN": "2"}, {"fn": 2}),
         ({"DBCACHE_PAYBACK": "Yes", "DBCACHE_ENABLED": "'OFF'"}, {"payback": True, "enabled": False}),
         ({"DBCACHE_MASK": "6 2 2 1/1 3 3"}, {"mask": "6,2,2,1/1,3,3"}),
-        ({"DBCACHE_MASK": "None", "SGLANG_CACHE_DIT_SCM_PRESET": "fast"}, {}),
+        ({"DBCACHE_MASK": "None", "SGLANG_CACHE_DIT_SCM_PRESET": "fast"}, {"mask": None}),
         ({"DBCACHE_SPEEDUP": "3"} | sglang("ENABLED=1 SCM_PRESET=none"), {"speedup": 3}),
         (
             sglang("ENABLED=false MC=-1 SCM_POLICY=Static"),

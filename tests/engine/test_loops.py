@@ -320,7 +320,7 @@ def test_two_experts_with_named_blocks_and_marked_steps(config):
 
     experts = [Foreign(0), Foreign(1)]
     with pytest.raises(ValueError, match="blocks="):
-        enable_cache(experts, config)
+        enable_cache(experts, threshold=0.24)
     lists = [expert.trunk.blocks for expert in experts]
     for blocks in ("trunk.blocks", lists, [*lists[0], *lists[1]]):
         cache = enable_cache(experts, config, blocks=blocks)

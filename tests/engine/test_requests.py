@@ -172,7 +172,7 @@ def test_a_literal_mask_of_the_wrong_length_fails_before_any_block_runs():
 
 def test_a_distilled_run_skips_nothing_and_says_why(caplog):
     pipe, call = flux()
-    cache = enable_cache(pipe)
+    cache = enable_cache(pipe, threshold=0.24)
     generate(pipe, call | {"num_inference_steps": 4})
     assert timeline(cache.stats) == "1111"
     assert "warm-up (3 calls)" in str(cache.stats)

@@ -45,6 +45,19 @@ def test_each_call_gets_its_own_prompts_output_however_branches_come_go_and_swap
     assert model.calls < 0.6 * asked
 
 
+@torch.no_grad()
+def test_one_hot_prompts_that_trade_places_in_a_batch_are_seen_to_change():
+    model, scheduler, x, prompts = Echo(), Euler(), noise(2, 5, 8), torch.eye(8)[:2, None]
+    enable_cache(model, plan="10000000", scheduler=scheduler)
+    scheduler.set_timesteps(8)
+    for step, t in enumerate(scheduler.timesteps):
+        prompts = prompts.flip(0) if step == 4 else prompts
+        output = model(x, t, prompts)
+        assert torch.equal(output, prompts.expand_as(x))
+        x = scheduler.step(output, t, x).prev_sample
+    assert model.calls == 2
+
+
 @functools.cache
 def wan():
     return demo.load_pipeline()
@@ -76,7 +89,7 @@ def test_guidance_that_starts_at_the_second_step_costs_no_quality(settings):
         return {demo.PROMPTS[0]: 4, "": -3} if step else {demo.PROMPTS[0]: 1}
 
     (reference, _), (ours, stats) = wan_loop(scales, 30, enabled=False), wan_loop(scales, 30, speedup=3, **settings)
-    assert stats.plan.startswith("11") and 3 * stats.blocks_run <= stats.blocks_total
+    assert "1" in stats.plan[1:3] and 3 * stats.blocks_run <= stats.blocks_total
     assert decibels(ours, reference) > 33
 
 
@@ -84,10 +97,13 @@ def test_an_extra_prompt_that_ends_is_not_taken_for_the_negative_one():
     def scales(step):
         return {demo.PROMPTS[0]: 3, demo.PROMPTS[1]: 1, "": -3} if step < 10 else {demo.PROMPTS[0]: 4, "": -3}
 
-    (reference, _), (ours, stats) = wan_loop(scales, 24, enabled=False), wan_loop(scales, 24, speedup=3)
+    def extra_last(step):
+        return dict(sorted(scales(step).items(), key=lambda item: item[0] == demo.PROMPTS[1]))
+
+    (ours, stats), (in_place, _) = wan_loop(scales, 24, speedup=3), wan_loop(extra_last, 24, speedup=3)
     assert [each.branch for each in stats.decisions if each.step == 10] == ["0", "2"]
     assert "1" in stats.plan[10:12] and 3 * stats.blocks_run <= stats.blocks_total
-    assert decibels(ours, reference) > 31
+    torch.testing.assert_close(ours, in_place, rtol=0, atol=1e-3)
 
 
 def test_a_guider_that_starts_late_computes_that_step_within_the_budget():

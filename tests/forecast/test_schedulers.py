@@ -46,6 +46,8 @@ class Exact(nn.Module):
         self.shares = None if self.kind == "flow_prediction" else diffusers.DDIMScheduler(**BETAS).alphas_cumprod
 
     def forward(self, x, timestep, prompt=1.0):
+        for block in self.blocks:
+            x = block(x)
         signal = 1 - timestep / 1000 if self.shares is None else self.shares[timestep].sqrt()
         sigma = 1 - signal if self.shares is None else (1 - signal**2).sqrt()
         variance = (signal * self.spread) ** 2 + sigma**2

@@ -79,7 +79,7 @@ def test_each_key_gives_the_same_config_and_each_dump_loads():
     ("pipeline", "settings", "then"), [pytest.param(*case, id=f"{case[0]} {case[1]}") for case in stored("runs")]
 )
 def test_the_threshold_rule_decides_alike_and_gives_the_same_output(pipeline, settings, then):
-    now = record.run(pipeline, settings)
+    now = record.run(pipeline, settings or {"threshold": 0.24})  # the upgrade step in CHANGELOG.md
     assert now["digest"] == pytest.approx(then["digest"], rel=0, abs=TOLERANCE)
     now, then = now["stats"], then["stats"]
     assert now.keys() >= then.keys()

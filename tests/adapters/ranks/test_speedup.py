@@ -9,6 +9,7 @@ from dbcache import DBCacheConfig
 from subjects import builders
 from tests.adapters.ranks.runs import assert_as_alone, check, collectives, even, fsdp, run, uneven, wan
 from tests.adapters.ranks.world import on_ranks
+from tests.forecast.test_branches import Echo
 from tests.support import Euler, Toy, slow, timeline
 
 SPEEDUP = DBCacheConfig(speedup=2)
@@ -77,9 +78,27 @@ def test_ranks_with_other_noise_levels_stay_in_step():
     assert first == second
 
 
+def _one_ranks_prompt_changes():
+    model, scheduler, x = Echo(), Euler(), torch.full((1, 5, 8), 1.0 + dist.get_rank())
+    cache = dbcache.enable_cache(model, speedup=3, scheduler=scheduler, group=dist.group.WORLD)
+    scheduler.set_timesteps(30)
+    with torch.no_grad():
+        for step, t in enumerate(scheduler.timesteps):
+            prompt = torch.tensor(1.0 + (step >= 2 and dist.get_rank() == 1))
+            output = model(x, t, prompt)
+            assert output.eq(prompt).all()
+            x = scheduler.step(output, t, x).prev_sample
+    return cache.stats.plan, model.calls
+
+
+def test_conditioning_that_changes_on_one_rank_makes_all_compute():
+    (plan, calls), other = on_ranks(2, _one_ranks_prompt_changes)
+    assert other == (plan, calls) and (plan[2], calls) == ("1", 10)
+
+
 def _other_speedups():
     with pytest.raises(ValueError, match=r"disagree on speedup: rank 0 has 2\.0, rank 1 has None"):
-        run(builders.flux, SPEEDUP if dist.get_rank() == 0 else DBCacheConfig(), even)
+        run(builders.flux, SPEEDUP if dist.get_rank() == 0 else DBCacheConfig(threshold=0.24), even)
 
 
 def test_a_speedup_on_one_rank_is_an_error_on_all():

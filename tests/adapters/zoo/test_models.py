@@ -30,8 +30,8 @@ def test_every_denoiser_of_diffusers_is_cached_or_refused():
 def test_a_refusal_names_the_class_and_the_reason(name):
     with torch.device("meta"):
         model = DENOISERS[name]()
-    with pytest.raises(ValueError, match=f"{name} cannot be cached: .+"):
-        enable_cache(model, DBCacheConfig())
+    with pytest.raises(ValueError, match=f"{name} cannot be cached by the threshold rule: .+"):
+        enable_cache(model, threshold=0.24)
     assert type(model) is DENOISERS[name]
 
 
