@@ -6,8 +6,8 @@ from typing import NamedTuple
 class Constants(NamedTuple):
     small_onset: float = 0.04  # the share of signal at which the layout begins to settle, in a small latent
     large_onset: float = 0.0226
-    clipped_onset: float = 0.05  # a factor. Clipping the first, wild guesses of x0 decides much of the layout
-    small_growth: float = 0.67  # the power of the signal by which an early error grows
+    clipped_onset: float = 0.022  # a factor. Clipping the first, wild guesses of x0 decides much of the layout
+    small_growth: float = 0.8  # the power of the signal by which an early error grows
     large_growth: float = 3.0
     tail: float = 0.1  # the sigma below which the clock stops speeding up
     by_steps: float = 0.2  # what the steps themselves add to the clock, in all
@@ -18,8 +18,8 @@ class Constants(NamedTuple):
     leeway: float = 0.3  # the trust in a move that is at right angles to the one before
     top_speed: float = 1.4  # of v on the clock, relative to its size, at which the trust is halved
     follows: float = 0.6  # how far a smooth model's x0 follows a shift of x
-    follows_noise: float = 0.3  # the same, for the noise that a scheduler adds
-    error_scale: float = 0.59  # from the summed misses to the estimated error
+    follows_noise: float = 0.68  # the same, for the noise that a scheduler adds
+    error_scale: float = 1.0  # from the summed misses to the estimated error
 
 
 CONSTANTS = Constants()
