@@ -1,4 +1,4 @@
-"""Every private attribute that we read from diffusers, FSDP and cache-dit. A missing one is a clear error."""
+"""The private attributes that we read from diffusers, accelerate, FSDP and cache-dit."""
 
 import contextlib
 import copy
@@ -7,7 +7,7 @@ from importlib.metadata import version
 from typing import Any
 
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 _DIFFUSERS_CACHE_HOOKS = ("_cache", "fbc_", "pyramid_attention_broadcast")
 
@@ -46,6 +46,17 @@ def offload_group(block: nn.Module) -> tuple[Any, bool, bool]:
                 _read(group, name)
             return group, _read(group, "onload_leader") is module, _read(group, "offload_leader") is module
     return None, False, False
+
+
+def stored_weight(model: nn.Module, name: str) -> Tensor:
+    """A parameter, from where accelerate has offloaded it. One that cannot be found stays on the meta device."""
+    weight: Tensor = model.get_parameter(name)
+    path, _, own = name.rpartition(".")
+    hook = getattr(model.get_submodule(path), "_hf_hook", None)
+    for each in getattr(hook, "hooks", [hook]) if weight.is_meta else ():
+        with contextlib.suppress(AttributeError, KeyError, TypeError):
+            weight = each.weights_map[own]
+    return weight
 
 
 def context_parallel_group(model: nn.Module) -> dist.ProcessGroup | None:

@@ -12,6 +12,7 @@ from dbcache.bench.floor import LABELS
 from dbcache.bench.frontier import Axis, points
 from dbcache.bench.metrics import Array
 from dbcache.bench.results import DBCACHE, UNCACHED, Results, Row, Work
+from dbcache.files import whole
 
 GAIN = 8  # amplifies the difference, which is otherwise too faint to see
 PREVIEW_SIDE, PREVIEW_FRAMES = 512, 41
@@ -43,7 +44,8 @@ def write(results: Results, out: Path) -> None:
         preview=preview,
         gain=GAIN,
     )
-    (out / "report.html").write_text(page, encoding="utf-8")
+    with whole(out / "report.html") as file:
+        file.write(page.encode())
 
 
 def timeline(work: Work, uncached: Work) -> str:
@@ -70,4 +72,5 @@ def save_preview(path: Path, reference: Array, frames: Array) -> None:
         image = Image.fromarray((strip * 255).round().astype(np.uint8).squeeze())
         images.append(image.resize((round(3 * width * scale), round(height * scale))))
     lossless = max(height, width) <= 128  # compression errors would hide the differences in a small picture
-    images[0].save(path, save_all=True, append_images=images[1:], duration=120, lossless=lossless, method=0)
+    with whole(path) as file:
+        images[0].save(file, "WEBP", save_all=True, append_images=images[1:], duration=120, lossless=lossless, method=0)

@@ -10,6 +10,7 @@ from pydantic import BaseModel, computed_field
 
 from dbcache.bench.floor import DEFAULT_FLOOR, SIGNS, Floor
 from dbcache.bench.metrics import Score
+from dbcache.files import whole
 
 UNCACHED, DBCACHE, FEWER_STEPS = "uncached", "dbcache", "fewer steps"
 
@@ -187,10 +188,8 @@ class Results(BaseModel):
         return results
 
     def save(self, path: Path) -> None:
-        """Replace the file atomically."""
-        partial = path.with_suffix(".partial")
-        partial.write_text(self.model_dump_json(indent=1), encoding="utf-8")
-        partial.replace(path)
+        with whole(path) as file:
+            file.write(self.model_dump_json(indent=1).encode())
 
     def of(self, method: str) -> list[Row]:
         return [row for row in self.rows if row.method == method]

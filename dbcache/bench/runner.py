@@ -31,6 +31,7 @@ from dbcache.bench.store import open_results
 from dbcache.bench.ulysses import from_main
 from dbcache.config.environment import switched_off
 from dbcache.engine import routing
+from dbcache.files import whole
 
 Redo = Literal["timings", "dbcache", "peers"]
 
@@ -203,7 +204,10 @@ class Runner:
     def _is_valid(self, setting: Setting, index: int, sample: Sample) -> bool:
         if self.perceptual and sample.perceptual is None:
             return False
-        return setting is not BASELINE or self._reference(index).exists()
+        try:
+            return setting is not BASELINE or np.load(self._reference(index), mmap_mode="r").size > 0
+        except (OSError, ValueError, EOFError):  # deleted, or cut short
+            return False
 
     def _attempt(self, job: Callable[[Setting, int], None], setting: Setting, index: int) -> None:
         """A failure, such as running out of memory, ends only this setting's row."""
@@ -232,7 +236,8 @@ class Runner:
             return
         if setting is BASELINE:
             loops[index] = work
-            np.save(self._reference(index), frames)
+            with whole(self._reference(index)) as file:
+                np.save(file, frames)
         reference = np.load(self._reference(index), mmap_mode="r")
         row.samples[index] = Sample(
             **dict(score(reference, frames)),

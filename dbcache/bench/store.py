@@ -5,10 +5,11 @@ import json
 import os
 import platform
 import re
+import secrets
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from enum import Enum
 from importlib import metadata
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,16 @@ import numpy as np
 import torch
 from PIL import Image
 
+from dbcache.adapters.distributed import local
+from dbcache.adapters.private import stored_weight
 from dbcache.bench.measure import is_compiled
 from dbcache.bench.pipelines import Call
 from dbcache.bench.results import DBCACHE, Results, digest
 from dbcache.bench.ulysses import world_size
+from dbcache.files import keep_copy
 
 PACKAGES = ("torch", "diffusers", "transformers", "cache-dit", "dbcache-dit")
+REPORT_TITLE = b"<title>dbcache"
 LORA = ("scaling", "active_adapters", "disable_adapters")  # the attributes of peft's layers
 
 
@@ -34,25 +39,37 @@ def open_results(out: Path, pipe: Any, calls: Sequence[Call], tell: Callable[[st
         hardware=_describe_hardware(pipe),
         code=code_digest(),
     )
-    if not (path := out / "results.json").exists():
+    path, report = out / "results.json", out / "report.html"
+    if report.exists() and REPORT_TITLE not in report.read_bytes():
+        tell(f"{report} is not dbcache's. It is kept as {keep_copy(report).name}.")
+        report.unlink()
+    if not path.exists():
         return new
+
+    def set_aside(why: str) -> None:
+        kept = " and ".join(keep_copy(each).name for each in (path, report) if each.exists())
+        report.unlink(missing_ok=True)
+        tell(f"{why} What was there is kept as {kept}.")
+
     try:
         old = Results.load(path)
         reason = _difference(old, new)
     except ValueError:
         reason = "is not a results file of this version"
     if reason:
-        aside = next(name for n in count(1) if not (name := out / f"results.{n}.json").exists())
-        path.rename(aside)
-        tell(f"{path} {reason}. Starting afresh; it is now {aside.name}.")
+        set_aside(f"{path} {reason}. Starting afresh.")
+        path.unlink()
         return new
+    outdated = []
     if old.code != new.code and old.of(DBCACHE):
-        tell("dbcache has changed, so its rows run again.")
+        outdated.append("dbcache has changed, so its rows run again.")
         old.rows = [row for row in old.rows if row.method != DBCACHE]
     if old.hardware != new.hardware and any(row.timings for row in old.rows):
-        tell("The hardware, threads or compilation differ, so the timings run again.")
+        outdated.append("The hardware, threads or compilation differ, so the timings run again.")
         for row in old.rows:
             row.timings = []
+    if outdated:
+        set_aside(" ".join(outdated))
     tell(f"Resuming from {path}.")
     return new.model_copy(update={"rows": old.rows, "loops": old.loops})
 
@@ -69,7 +86,8 @@ def _difference(old: Results, new: Results) -> str | None:
 
 def describe_model(pipe: Any) -> dict[str, str]:
     parts = sorted(pipe.components.items())
-    weights = [p for _, part in parts if isinstance(part, torch.nn.Module) for p in part.parameters()]
+    models = [part for _, part in parts if isinstance(part, torch.nn.Module)]
+    weights = [weight for model in models for weight in model.parameters()]
     configs = [getattr(pipe.components.get("scheduler"), "config", {}), pipe.config]
     # Component entries and private keys hold only paths and versions.
     settings = [{k: v for k, v in c.items() if k[0] != "_" and k not in pipe.components} for c in configs]
@@ -83,19 +101,21 @@ def describe_model(pipe: Any) -> dict[str, str]:
         "device": pipe._execution_device.type,
         "ranks": str(world_size()),
         "settings": digest(json.dumps(settings, sort_keys=True, default=str).encode()),
-        "weights": digest(b"".join(map(_sample, weights))),
+        "weights": digest(b"".join(_sample(model, name) for model in models for name, _ in model.named_parameters())),
     }
-    modules = (module for _, part in parts if isinstance(part, torch.nn.Module) for module in part.modules())
+    modules = (module for model in models for module in model.modules())
     # A LoRA's scale and whether it is active are not among the weights.
     adapted = [[getattr(module, name) for name in LORA] for module in modules if all(hasattr(module, n) for n in LORA)]
     return description | ({"lora": digest(repr(adapted).encode())} if adapted else {})
 
 
-def _sample(weight: torch.Tensor) -> bytes:
-    """A weight's first 16 values, or its shape if it is offloaded, sharded or quantized."""
-    if weight.is_meta or type(weight.data) is not torch.Tensor:
-        return str(weight.shape).encode()
-    return weight.detach().flatten()[:16].cpu().float().numpy().tobytes()
+def _sample(model: torch.nn.Module, name: str) -> bytes:
+    """A weight's first 16 values, also if it is offloaded, sharded or quantized."""
+    weight = local(stored_weight(model, name)).detach()
+    if weight.is_meta:
+        return _unknown().encode()
+    weight = weight if type(weight) is torch.Tensor else weight.dequantize()
+    return weight.flatten()[:16].cpu().float().numpy().tobytes()
 
 
 def _describe(value: Any) -> Any:
@@ -113,7 +133,14 @@ def _describe(value: Any) -> Any:
         return f"{'x'.join(map(str, array.shape))} {digest(array.tobytes())}"
     if value is None or isinstance(value, str | int | float):
         return value
-    return getattr(value, "__qualname__", type(value).__name__)
+    if isinstance(value, Enum | Path | torch.dtype | torch.device | np.generic):
+        return str(value)
+    return f"{getattr(value, '__qualname__', type(value).__name__)}, {_unknown()}"
+
+
+def _unknown() -> str:
+    """For what cannot be shown to be the same as in an earlier run, such as a callback. That is measured again."""
+    return f"run {secrets.token_hex(4)}"
 
 
 def processor() -> str:

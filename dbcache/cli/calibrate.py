@@ -1,6 +1,6 @@
 """`dbcache calibrate`: make a profile for a model, and score each speedup with it and without."""
 
-import tempfile
+import shutil
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Annotated
@@ -11,6 +11,7 @@ from typer import Option
 from dbcache.bench.floor import LABELS, SIGNS, Floor
 from dbcache.bench.lora import Lora
 from dbcache.cli import options
+from dbcache.files import keep_copy
 
 if TYPE_CHECKING:
     from dbcache.bench.results import Row
@@ -84,12 +85,12 @@ def calibrate(
     calls = unseen + (pipelines.make_calls(texts[:count], numbers, **shared) if gated else [])
     check_input(pipe, calls)
 
-    with (
-        tempfile.TemporaryDirectory(dir=out.parent, prefix=".dbcache-") as scratch,
-        open_runner(pipe, calls, report or scratch, floor=floor) as runner,
-    ):
+    scratch = out.with_name(f".dbcache-{out.name}")  # what a killed run leaves here, the next one uses
+    with open_runner(pipe, calls, report or scratch, floor=floor) as runner:
         profile = dbcache.calibrate(pipe, fitted)
         if is_main():
+            if out.exists():
+                typer.echo(f"{out} is kept as {keep_copy(out).name}.")
             profile.save(out)
             typer.echo(f"Calibration: {profile.finding}.")
         rest = len(texts) - count
@@ -98,6 +99,8 @@ def calibrate(
         # The main rank's rows name the file. The other ranks may not see it, so they get its contents.
         profile = from_main(dbcache.Profile.load(out) if is_main() else profile)
         _compare(runner, out if is_main() else profile, len(profile.levels), len(unseen), refine=gated)
+    if not report and is_main():
+        shutil.rmtree(scratch)
     if report and is_main():
         write(runner.results, report)
         runner.console.print(f"Wrote {report / 'report.html'}.", soft_wrap=True)

@@ -11,14 +11,18 @@ from dbcache.config.textfile import read_text
 
 MAX_BYTES = 1024 * 1024
 COLUMNS = {"prompt", "image"}
+PROMPT_NAMES = {"prompts", "text", "caption"}  # as other tools name that column
 
 
 def read_prompts(path: Path) -> list[dict[str, Any]]:
     """Each prompt's own arguments of the pipeline's call. Blank lines and repeats are dropped."""
     text = read_text(path, MAX_BYTES)
     lines = text.split("\n")
-    if header := _find_header(lines, is_table=path.suffix.lower() in (".csv", ".tsv")):
+    is_table = path.suffix.lower() in (".csv", ".tsv")
+    if header := _find_header(lines, is_table):
         rows = list(_read_table(path, text, *header))
+    elif is_table:
+        rows = [(prompt, None) for prompt in _only_column(path, text)]
     else:
         rows = [(_spaced(line), None) for line in lines if line.strip()]
     if not rows:
@@ -40,9 +44,21 @@ def _find_header(lines: list[str], is_table: bool) -> tuple[int, str] | None:
     for number, line in enumerate(lines, 1):
         delimiter = max(",;\t|", key=line.count)
         names = {name.strip().strip('"').strip().lower() for name in line.split(delimiter)}
-        if names >= COLUMNS or (is_table and names & COLUMNS):
+        if names >= COLUMNS or (is_table and (names & COLUMNS or (number == 1 and names & PROMPT_NAMES))):
             return number, delimiter
     return None
+
+
+def _only_column(path: Path, text: str) -> Iterator[str]:
+    """Of a table with no header."""
+    delimiter = "\t" if path.suffix.lower() == ".tsv" else ";" if text.rstrip().endswith(";") else ","
+    for cells in (reader := csv.reader(io.StringIO(text), delimiter=delimiter)):
+        if len(filled := [_spaced(cell) for cell in cells if cell.strip()]) > 1:
+            raise ValueError(
+                f"{path}, line {reader.line_num}, has several cells, and no header says which is the prompt. Add a "
+                "first line that names that column prompt. If each line is one prompt, rename the file to .txt"
+            )
+        yield from filled
 
 
 def _read_table(path: Path, text: str, header: int, delimiter: str) -> Iterator[tuple[str, Path | None]]:
@@ -55,6 +71,8 @@ def _read_table(path: Path, text: str, header: int, delimiter: str) -> Iterator[
 
     try:
         names = [name.strip().lower() for name in next(reader)]
+        if "prompt" not in names:
+            names = ["prompt" if name in PROMPT_NAMES else name for name in names]
         if names.count("prompt") != 1 or names.count("image") > 1:
             raise fault("the header needs one column named prompt, and at most one named image")
         if others := [name for name in names if name and name not in COLUMNS]:

@@ -9,9 +9,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_serializer, model_validator
 
 from dbcache.config.textfile import read_text
+from dbcache.files import whole
 
 MAX_BYTES = 32 * 2**20  # a Gram matrix of 1,000 steps takes 20 MB
-MAX_STEPS = 2000
+MAX_STEPS = 2000  # 1,000 of Heun's. Measuring a scheduler takes memory by the square of this
 
 # Checked up to the first fault: a list of them all can take gigabytes.
 Numbers = Annotated[tuple[float, ...], Field(fail_fast=True, max_length=MAX_STEPS + 1)]
@@ -94,7 +95,8 @@ class Profile(_Record):
         raise ValueError(f"{path} is not a profile ({fault}). Make one with `dbcache calibrate`")
 
     def save(self, path: str | Path) -> None:
-        Path(path).write_text(self.model_dump_json() + "\n", encoding="utf-8")
+        with whole(path) as file:
+            file.write(f"{self.model_dump_json()}\n".encode())
 
     def require_model(self, name: str, found: Identity) -> None:
         experts = dict(self.experts)

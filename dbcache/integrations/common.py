@@ -94,9 +94,7 @@ class Service:
         if cache not in self._calibrations:
             self._calibrations[cache] = dbcache.Calibration(cache)
         profile = self._calibrations[cache].add(generate_again)
-        partial = self._profile_path.with_name(f"{self._profile_path.name}.{os.getpid()}")
-        profile.save(partial)
-        partial.replace(self._profile_path)  # every rank writes the same, and a reader never sees half a file
+        profile.save(self._profile_path)
         self._log(f"dbcache: calibrated on this request, and wrote {self._profile_path}")
         return latest[0]
 

@@ -1,0 +1,31 @@
+"""Writing files so that nothing is lost, however the process ends."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from typing import BinaryIO
+
+
+@contextmanager
+def whole(path: str | Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once it is complete."""
+    path = Path(path).expanduser().resolve()
+    if path.exists() and not path.is_file():
+        raise ValueError(f"{path} is a folder or a device: name a file")
+    partial = path.with_name(f".{path.name}.{os.getpid()}")  # several ranks may write the same file
+    try:
+        with partial.open("wb") as file:
+            yield file
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def keep_copy(path: Path) -> Path:
+    """Copy a file that is about to be replaced to the first free name, such as results.1.json."""
+    names = (path.with_name(f"{path.stem}.{n}{path.suffix}") for n in count(1))
+    with whole(aside := next(name for name in names if not name.exists())) as file:
+        file.write(path.read_bytes())
+    return aside

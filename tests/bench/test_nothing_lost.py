@@ -1,0 +1,65 @@
+"""The benchmark never shows a stale number, and never destroys a file."""
+
+import accelerate
+import pytest
+import torch
+
+from dbcache import Profile, bench, calibrate
+from dbcache.bench import store
+from dbcache.files import whole
+from subjects import builders
+
+pytestmark = pytest.mark.usefixtures("no_plots")
+
+
+def psnr(pipe, call, out, speedup=2):
+    results = bench.run(pipe, [call], [{"speedup": speedup}], out=out, repeats=0, quiet=True)
+    return results.of("dbcache")[-1].quality.psnr
+
+
+def offloaded(scale):
+    pipe, call = builders.flux(layers=2)
+    pipe.transformer.proj_out.weight.data *= scale
+    for part in (pipe.transformer, pipe.vae):
+        accelerate.cpu_offload(part, torch.device("cpu"))
+    return pipe, call
+
+
+def test_offloaded_weights_are_told_apart_and_known_again(tmp_path):
+    assert psnr(*offloaded(1), tmp_path / "a") != psnr(*offloaded(3), tmp_path / "a") == psnr(*offloaded(3), tmp_path)
+    assert store.describe_model(offloaded(3)[0]) == store.describe_model(offloaded(3)[0])
+
+
+def test_another_callback_is_measured_again(tmp_path):
+    def scaling(factor):
+        pipe, call = builders.flux(layers=2)
+        return pipe, call | {"callback_on_step_end": lambda *given: {"latents": factor * given[-1]["latents"]}}
+
+    assert psnr(*scaling(1), tmp_path / "a") != psnr(*scaling(0.8), tmp_path / "a") == psnr(*scaling(0.8), tmp_path)
+
+
+@pytest.mark.parametrize("length", [0, 200])
+def test_a_reference_that_was_cut_short_is_made_again(tmp_path, length):
+    psnr(*builders.flux(layers=2), tmp_path / "a")
+    (reference,) = (tmp_path / "a" / "frames").glob("*.npy")
+    reference.write_bytes(reference.read_bytes()[:length])
+    assert psnr(*builders.flux(layers=2), tmp_path / "a", 3) == psnr(*builders.flux(layers=2), tmp_path, 3)
+
+
+def test_an_earlier_versions_results_and_an_unrelated_report_are_kept_whole(tmp_path, monkeypatch):
+    (tmp_path / "report.html").write_text("<title>Sales</title>")
+    psnr(*builders.flux(layers=2), tmp_path, 3)
+    results, report = ((tmp_path / name).read_bytes() for name in ("results.json", "report.html"))
+    monkeypatch.setattr(store, "code_digest", lambda: "upgraded")
+    psnr(*builders.flux(layers=2), tmp_path)
+    assert (tmp_path / "report.1.html").read_text() == "<title>Sales</title>"
+    assert ((tmp_path / "results.1.json").read_bytes(), (tmp_path / "report.2.html").read_bytes()) == (results, report)
+
+
+def test_a_write_that_fails_midway_leaves_the_old_file_and_nothing_else(tmp_path):
+    pipe, call = builders.flux(layers=2)
+    (profile := calibrate(pipe, [call], progress=False)).save(path := tmp_path / "profile.json")
+    with pytest.raises(OSError, match="full"), whole(path) as file:
+        file.write(b"{")
+        raise OSError("the disk is full")
+    assert Profile.load(path) == profile and list(tmp_path.iterdir()) == [path]
