@@ -71,7 +71,7 @@ def planning_seconds(scheduler, steps):
     scheduler.set_timesteps(steps, device=DEVICE)
     scheduler.set_begin_index(0)
     start = time.perf_counter()
-    solver = measure_solver(Schedule(steps, scheduler))
+    solver = measure_solver(Schedule(steps, lambda: scheduler))
     best_plan(Prior(solver.path), 0, 1, steps // SPEEDUP - 1)
     return time.perf_counter() - start
 

@@ -71,7 +71,7 @@ def enable_cache(
             installation = Installation(config, found)
         installation.config, installation.target = config, found
         routing.install(installation, source)
-        installation.on_request = on_request  # only now, so that a loop that this call ends is reported to the old one
+        installation.report_to(on_request)  # only now, so that a loop that this call ends is reported to the old one
         handle: Cache = installation.handle or Cache(installation)
         installation.handle = handle
     return handle

@@ -30,6 +30,7 @@ _WHY_UNTRACED = (
 _UNTRACED = {"reason": _WHY_UNTRACED} if "reason" in inspect.signature(torch.compiler.disable).parameters else {}
 _keep_untraced: Method = torch.compiler.disable
 
+_KEPT = "_dbcache_kept"
 _lock = threading.RLock()
 _users: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
@@ -44,6 +45,13 @@ def attach(obj: object, **handlers: Handler) -> Callable[[], None]:
             _set_class(obj, _hooked_class(cast(Any, type(obj)), present))
         _users[obj] = _users.get(obj, 0) + 1
     return functools.partial(_detach, weakref.ref(obj))
+
+
+def keep(obj: object, value: object) -> None:
+    """Have a hooked object own `value`, or nothing. Its copies and pickles leave that out."""
+    vars(obj).pop(_KEPT, None)
+    if value is not None:
+        vars(obj)[_KEPT] = value
 
 
 def plain_class(obj: object) -> Any:
@@ -69,6 +77,8 @@ def _hooked_class(base: Any, handlers: tuple[tuple[str, Handler], ...]) -> type:
     def reduce(self: Any, protocol: int) -> Any:
         """Copies and pickles are of the plain class."""
         build, args, *state = base.__reduce_ex__(self, max(protocol, 2))
+        if state and isinstance(state[0], dict):
+            state[0] = {name: value for name, value in state[0].items() if name != _KEPT}
         if build is copyreg.__newobj__:  # type: ignore[attr-defined]
             return copyreg._reconstructor, (base, object, None), *state  # type: ignore[attr-defined]
         build, *args = (base if part is type(self) else part for part in (build, *args))

@@ -1,6 +1,7 @@
 """Reading requests and steps from a diffusers scheduler."""
 
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,11 +16,15 @@ class Schedule:
     """The steps that a request runs. Where the user marks the steps, only their number is known."""
 
     steps: int
-    scheduler: Any = None
+    find: Callable[[], Any] = lambda: None  # the scheduler, held weakly: an abandoned request ends when that is dropped
     begin: int = 0  # where the first step lies in the scheduler's timesteps
     boundary: float | None = None  # the timestep below which the second expert takes over
     guidance: Mapping[str, float] = field(default_factory=dict)  # the scales that the caller named
     guided: bool = False  # whether the caller said that there are guidance branches
+
+    @property
+    def scheduler(self) -> Any:
+        return self.find()
 
     @property
     def order(self) -> int:
@@ -52,7 +57,7 @@ def read_schedule(scheduler: Any, begin: int | None, pipe: Any, told: Schedule) 
     ratio = getattr(getattr(pipe, "config", None), "boundary_ratio", None)
     boundary = ratio * trained if ratio is not None and trained else told.boundary
     steps = len(timesteps) - _lists_its_end(scheduler) - begin
-    return replace(told, steps=steps, scheduler=scheduler, begin=begin, boundary=boundary)
+    return replace(told, steps=steps, find=weakref.ref(scheduler), begin=begin, boundary=boundary)
 
 
 def _lists_its_end(scheduler: Any) -> bool:

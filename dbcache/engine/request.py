@@ -14,7 +14,7 @@ from dbcache import hooks
 from dbcache.adapters import private
 from dbcache.adapters.distributed import SyncGroup
 from dbcache.adapters.experts import Call, Expert, check_latent
-from dbcache.adapters.schedulers import Schedule
+from dbcache.adapters.schedulers import Schedule, timestep_of
 from dbcache.adapters.tensors import named_arguments, signature_of
 from dbcache.blockcache.cache import BlockCache
 from dbcache.config import DBCacheConfig
@@ -22,6 +22,7 @@ from dbcache.config.model import plain_values
 from dbcache.engine import caller
 from dbcache.engine.branches import Branches
 from dbcache.engine.steps import Clock
+from dbcache.engine.trail import Trail
 from dbcache.hooks import Args, Kwargs, Method
 from dbcache.stats import Decision, Note, Reason, Stats, Verdict, logger
 from dbcache.stepcache.cache import StepCache
@@ -50,7 +51,10 @@ class Request:
         experts: Mapping[int, Expert],
         ranks: SyncGroup,
         valid_tokens: Callable[[], int] | None,
+        *,
+        standing: bool,
     ) -> None:
+        """A `standing` request has no block of code around it, to tell its calls from others."""
         self.schedule, self.clock, self.stats = schedule, Clock(), Stats(schedule.steps, config=plain_values(config))
         self._experts, self._ranks, self._observer = experts, ranks, caller.current().observer
         self._began = time.perf_counter()
@@ -76,16 +80,21 @@ class Request:
             raise
         ranks.require_same(facts | {"an error": None})
         self._branches = Branches(watches=self.corrector is not None)
+        self._trail = Trail(schedule) if standing and config.enabled and schedule.scheduler is not None else None
 
     def on_model_call(self, method: Method, model: nn.Module, args: Args, kwargs: Kwargs, name: str | None) -> Any:
         expert, clock = self._experts[id(model)], self.clock
         arguments, after_write = named_arguments(expert.parameters, args, kwargs), clock.writes > 0
         writes = expert.writes_cache(arguments)
-        call = self._identify(expert, name, arguments, writes=writes)
+        inputs = {name: value for name, value in arguments.items() if torch.is_tensor(value)}
+        latent = next(iter(inputs.values()), None)
+        shared = latent if self._ranks.same_input else None  # all ranks must come to the same answer
+        place, timestep = clock.calls.total(), timestep_of(inputs)
+        foreign = self._trail is not None and not writes and self._trail.is_foreign(clock.step, place, shared, timestep)
+        call = self._identify(expert, name, arguments, writes=writes, foreign=foreign)
         run = functools.partial(method, *args, **kwargs)
         self._answered = -1
         if self._cache is not None and clock.step == 0:
-            latent = next(filter(torch.is_tensor, arguments.values()), None)
             check_latent(expert, latent)
             if latent is not None and latent.ndim and not writes:
                 self._branch_rows += len(latent)
@@ -101,6 +110,8 @@ class Request:
             output = self._compute(call, run, Reason.SIDE_EFFECT)
         elif clock.calls.total() > MAX_BRANCHES:
             output = self._compute(call, run, Reason.TOO_MANY_CALLS)
+        elif foreign and isinstance(self._cache, BlockCache):
+            output = self._compute(call, run, Reason.NEW_BRANCH)
         else:
             with caller.changed(on_block=self._cache.on_block if isinstance(self._cache, BlockCache) else None):
                 output = self._cache.on_model_call(call, run)
@@ -110,12 +121,18 @@ class Request:
         return output
 
     def on_scheduler_step(self, method: Method, args: Args, kwargs: Kwargs) -> Any:
-        if (corrector := self.corrector) is None:
-            return method(*args, **kwargs)
+        sample = args[2] if len(args) > 2 else kwargs.get("sample", ())
+        result = (
+            self._correct(self.corrector, sample, method, args, kwargs) if self.corrector else method(*args, **kwargs)
+        )
+        if self._trail is not None:
+            self._trail.stepped(sample, result)
+        return result
+
+    def _correct(self, corrector: Corrector, sample: Any, method: Method, args: Args, kwargs: Kwargs) -> Any:
         if self._ranks.any(self._branches.changed):
             corrector.jump(self.clock.step)
         if self.clock.step == 0:
-            sample = args[2] if len(args) > 2 else kwargs.get("sample", ())
             in_one_batch = torch.is_tensor(sample) and self._branch_rows in (2 * len(sample), 3 * len(sample))
             corrector.guided = self.schedule.guided or self.clock.calls.total() > 1 or in_one_batch
             # Some loops step one sample's tokens, and add the batch's axis for the model alone.
@@ -136,7 +153,7 @@ class Request:
 
     def close(self) -> None:
         """Free every tensor, and finish the stats."""
-        cache, self._cache = self._cache, None
+        cache, self._cache, self._trail = self._cache, None, None
         self._block_hooks.close()
         if self.corrector is not None:
             self.stats.estimated_error = self.corrector.estimated_error
@@ -151,7 +168,9 @@ class Request:
         if self._ranks.logs:
             logger.debug("%s", self.stats)
 
-    def _identify(self, expert: Expert, label: str | None, arguments: Mapping[str, Any], *, writes: bool) -> Call:
+    def _identify(
+        self, expert: Expert, label: str | None, arguments: Mapping[str, Any], *, writes: bool, foreign: bool
+    ) -> Call:
         """A call that writes a KV cache is no branch, and nor is one of too many."""
         clock, branches = self.clock, self._branches
         signature = signature_of(arguments), torch.is_inference_mode_enabled()
@@ -161,7 +180,7 @@ class Request:
         if self._cache is not None and not writes and clock.calls.total() <= MAX_BRANCHES:
             after_change = opens_step and branches.next_step()
             name, is_new = branches.identify(expert.name, label, arguments, signature)
-        return Call(expert, clock.step, name, signature, opens_step, is_new, after_change)
+        return Call(expert, clock.step, name, signature, opens_step, is_new or foreign, after_change)
 
     def _hook_blocks(self) -> None:
         """At the first call, so that a request that is refused leaves no hook behind."""

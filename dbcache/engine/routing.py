@@ -36,11 +36,12 @@ def install(installation: Installation, source: StepSource) -> None:
             stack.callback(hooks.attach(target.pipe, __call__=_call_pipeline))
         else:
             # Sessions on other schedulers stay: other threads may be running them.
-            for key in [key for key in standing if standing[key].source.scheduler in (None, source.scheduler)]:
-                standing.pop(key).close()
+            installation.close_standing(id(None), id(source.scheduler))
             standing[id(source.scheduler)] = Session(installation, source)
-            for session in standing.values():
-                _hook_scheduler(stack, session.source.scheduler)
+            for session in list(standing.values()):
+                if (scheduler := session.source.scheduler) is not None:
+                    _hook_scheduler(stack, scheduler)
+                    stack.callback(weakref.finalize(scheduler, installation.close_standing, id(scheduler)).detach)
             for model in target.keys:
                 _hook_model(stack, model)
                 stack.callback(weakref.finalize(model, _end_standing, installation).detach)
@@ -50,9 +51,10 @@ def install(installation: Installation, source: StepSource) -> None:
 
 
 def uninstall(installation: Installation) -> None:
-    installation.close_standing()
+    installation.close_standing(*installation.standing)
     for key in installation.target.keys:
         enabled.pop(key, None)
+        hooks.keep(key, None)
     installation.undo.close()
 
 

@@ -52,7 +52,7 @@ class Session:
             return
         self._report()
         try:
-            self.request = self.installation.open_request(schedule)
+            self.request = self.installation.open_request(schedule, standing=not self.is_scoped)
         except Exception:
             self._publish(self.installation.blank_stats())
             self.end()
@@ -123,8 +123,8 @@ class Session:
 
     def _report(self) -> None:
         stats, self._unreported = self._unreported, None
-        if stats is not None and self.installation.on_request is not None:
+        if stats is not None and (on_request := self.installation.find_callback()) is not None:
             try:
-                self.installation.on_request(stats)
+                on_request(stats)
             except Exception:
                 logger.exception("the on_request callback failed; the request is not affected")

@@ -127,7 +127,7 @@ class StepCache:
         holds = count == sum(planned >= step for planned in self._plan) and path is self._made_for and not unfinished
         if not self._ranks.any(not holds):
             return
-        required = [path.switch or 0, step * unfinished, *range(self._warmup)]  # the most needed first
+        required = [path.switch or 0, step * unfinished, *range(min(self._warmup, steps))]  # the most needed first
         if solver is None:
             required.append(steps - 1)  # no forecast mends the error of a skipped last step
         if corrector.schedule.order == 2:

@@ -16,6 +16,7 @@ from dbcache.adapters.distributed import SyncGroup
 from dbcache.adapters.schedulers import Schedule
 from dbcache.adapters.solver import LinearSolver
 from dbcache.config import DBCacheConfig, Profile
+from dbcache.config.profile import MAX_STEPS
 from dbcache.forecast import constants
 from dbcache.forecast.estimate import estimate_error
 from dbcache.forecast.forecaster import Forecaster, dot
@@ -43,6 +44,11 @@ class Corrector:
         note: Callable[[Note], None],
     ) -> None:
         """`skipped` is filled in by the request: for each step so far, whether any of its model calls was."""
+        if schedule.steps > MAX_STEPS:
+            raise ValueError(
+                f"the request has {schedule.steps:,} steps, but speedup, plan and payback take at most {MAX_STEPS:,}. "
+                "Run fewer steps, or use the threshold rule: threshold=0.24"
+            )
         self.schedule, self._config, self._skipped, self._ranks, self._note = schedule, config, skipped, ranks, note
         self.solver = solver.measure_solver(schedule)
         path = Path.shifted(schedule.steps) if self.solver is None else self.solver.path
@@ -70,7 +76,7 @@ class Corrector:
 
     def follower(self, scheduler: Any) -> Self:
         """For another scheduler that steps along with this one, as an audio track's does."""
-        schedule = replace(self.schedule, scheduler=scheduler)
+        schedule = replace(self.schedule, find=lambda: scheduler)
         other = type(self)(schedule, self._config, self._skipped, SyncGroup(), self._note)
         other.leader = self
         return other

@@ -127,7 +127,7 @@ def test_each_branch_has_its_own_state_and_the_mask_follows_steps(calls):
     for step, timestep in enumerate(scheduler.timesteps):
         for x in inputs[: calls(step)]:
             torch.testing.assert_close(model(x, t), Toy()(x, t))
-        scheduler.step(x, timestep, x)
+        scheduler.step(x, timestep, 0 * x)
     assert timeline(cache.stats, "0") == MASK
     assert all(d.skipped == (MASK[d.step] == "0") for d in cache.stats.decisions)
 
@@ -140,7 +140,7 @@ def test_batched_guidance_that_ends_midway_computes_the_new_shape(config):
     for step, timestep in enumerate(scheduler.timesteps):
         x, t = noise(2 if step < 5 else 1, 5, 8), torch.tensor(500.0)
         torch.testing.assert_close(model(x, t), Toy()(x, t))
-        scheduler.step(x, timestep, x)
+        scheduler.step(x, timestep, 0 * x)
     assert cache.stats.decisions[5].reason == "input of another shape"
     assert "0" in timeline(cache.stats)[6:]
 

@@ -107,7 +107,7 @@ def test_measuring_a_scheduler_draws_no_random_numbers_and_leaves_it_as_it_was()
     scheduler = diffusers.FlowMatchEulerDiscreteScheduler(stochastic_sampling=True)
     scheduler.set_timesteps(17)
     state = torch.get_rng_state()
-    assert measure_solver(Schedule(17, scheduler)).stochastic
+    assert measure_solver(Schedule(17, lambda: scheduler)).stochastic
     assert torch.equal(torch.get_rng_state(), state)
     assert scheduler.step_index is None
 
@@ -121,4 +121,4 @@ def test_a_config_may_be_a_plain_object():
         def step(self, model_output, timestep, sample, return_dict=False):
             return (sample - model_output / 8,)
 
-    assert measure_solver(Schedule(8, Euler())).weight is not None
+    assert measure_solver(Schedule(8, Euler)).weight is not None

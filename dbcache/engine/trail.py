@@ -1,0 +1,69 @@
+"""Whether a call lies on a bare model's loop, which may have been abandoned with no sign."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dbcache.adapters.distributed import local
+from dbcache.adapters.schedulers import Schedule, position_of
+
+_FIRST_VALUES = 64
+_TIME_UNITS = (1, 1000)  # some models take the timestep over 1000
+
+
+class Mark:
+    """Knows a latent again, also when it is scaled, cast, or has a batch or channels joined on at its end."""
+
+    def __init__(self, latent: Tensor) -> None:
+        self._latent, self._start = weakref.ref(latent), _start(latent)
+
+    def fits(self, latent: Tensor) -> bool:
+        if latent is self._latent() or latent.is_meta:
+            return True
+        start = _start(latent).to(self._start)
+        return bool(torch.cosine_similarity(start[: len(self._start)], self._start[: len(start)], 0) > 0.9999)
+
+
+class Trail:
+    """A loop's calls are tied to its scheduler by the timestep, the latent or both. One that breaks a tie is foreign.
+
+    A view of the scheduler's timestep, and the very sample that it returned, are known with no wait for the device.
+    """
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule = schedule
+        self._ties: dict[int, set[str]] = {}  # by a call's place in its step: those that have held in every step
+        self._held: dict[int, set[str]] = {}  # in this step
+        self._latents: dict[int, Mark] = {}  # the first step's
+        self._sample: Mark | None = None  # the scheduler's last result
+
+    def is_foreign(self, step: int, place: int, latent: Tensor | None, timestep: Tensor | None) -> bool:
+        ties, held = self._ties.get(place, {"time", "latent"}), set()
+        if "time" in ties and timestep is not None and self._is_on_time(step, timestep):
+            held.add("time")
+        if latent is not None and self._sample is None:
+            self._latents[place] = Mark(latent)
+        elif latent is not None and self._sample is not None and "latent" in ties and self._sample.fits(latent):
+            held.add("latent")
+        self._held[place] = held
+        return self._ties.setdefault(place, held) != held
+
+    def stepped(self, sample: Any, result: Any) -> None:
+        for place, latent in self._latents.items() if isinstance(sample, Tensor) else ():
+            self._held[place] |= {"latent"} if latent.fits(sample) else set()
+        self._ties, self._held, self._latents = self._ties | self._held, {}, {}
+        result = result[0] if isinstance(result, tuple) else getattr(result, "prev_sample", result)
+        self._sample = Mark(result) if isinstance(result, Tensor) else None
+
+    def _is_on_time(self, step: int, timestep: Tensor) -> bool:
+        scheduler, position = self._schedule.scheduler, self._schedule.begin + step
+        if (viewed := position_of(scheduler, timestep)) is not None or timestep.is_meta:
+            return viewed == position
+        given, due = float(timestep.max()), float(scheduler.timesteps[position])
+        return any(abs(given * unit - due) <= 0.01 * abs(due) for unit in _TIME_UNITS)  # bf16 rounds by 0.4%
+
+
+def _start(latent: Tensor) -> Tensor:
+    return local(latent).detach().flatten()[:_FIRST_VALUES].to(torch.float32, copy=True)
