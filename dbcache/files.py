@@ -1,6 +1,7 @@
 """Writing files so that nothing is lost, however the process ends."""
 
-import os
+import secrets
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
@@ -14,9 +15,13 @@ def whole(path: str | Path) -> Iterator[BinaryIO]:
     path = Path(path).expanduser().resolve()
     if path.exists() and not path.is_file():
         raise ValueError(f"{path} is a folder or a device: name a file")
-    partial = path.with_name(f".{path.name}.{os.getpid()}")  # several ranks may write the same file
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"{path} cannot be written: make its folder first")
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}")  # several ranks may write the same file
     try:
         with partial.open("wb") as file:
+            if path.exists():
+                shutil.copymode(path, partial)
             yield file
         partial.replace(path)
     finally:

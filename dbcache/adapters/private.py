@@ -7,7 +7,7 @@ from importlib.metadata import version
 from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
 _DIFFUSERS_CACHE_HOOKS = ("_cache", "fbc_", "pyramid_attention_broadcast")
 
@@ -48,12 +48,13 @@ def offload_group(block: nn.Module) -> tuple[Any, bool, bool]:
     return None, False, False
 
 
-def stored_weight(model: nn.Module, name: str) -> Tensor:
-    """A parameter, from where accelerate has offloaded it. One that cannot be found stays on the meta device."""
-    weight: Tensor = model.get_parameter(name)
+def stored_weight(model: nn.Module, name: str, weight: Any) -> Any:
+    """An entry of the state dictionary, from where accelerate has offloaded it."""
+    if not getattr(weight, "is_meta", False):
+        return weight
     path, _, own = name.rpartition(".")
     hook = getattr(model.get_submodule(path), "_hf_hook", None)
-    for each in getattr(hook, "hooks", [hook]) if weight.is_meta else ():
+    for each in getattr(hook, "hooks", [hook]):
         with contextlib.suppress(AttributeError, KeyError, TypeError):
             weight = each.weights_map[own]
     return weight

@@ -3,10 +3,12 @@
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+
+T = TypeVar("T")
 
 _TIMESTEP_NAMES = ("timestep", "timesteps", "t", "time")
 
@@ -67,7 +69,7 @@ def _lists_its_end(scheduler: Any) -> bool:
     return one_more and len(set(torch.as_tensor(timesteps).tolist())) == len(timesteps)
 
 
-def timestep_of(inputs: Mapping[str, Tensor]) -> Tensor | None:
+def timestep_of(inputs: Mapping[str, T]) -> T | None:
     return next((inputs[name] for name in _TIMESTEP_NAMES if name in inputs), None)
 
 

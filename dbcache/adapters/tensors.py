@@ -68,12 +68,23 @@ def named_arguments(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[s
     return {name: value for name, value in given if value is not None}
 
 
+def latent_of(arguments: Mapping[str, Any]) -> Tensor | None:
+    """The first tensor with more axes than a timestep has."""
+    return next((each for each in arguments.values() if isinstance(each, Tensor) and each.ndim > 1), None)
+
+
+def members_of(value: Any) -> Any:
+    """A dataclass's fields as a dictionary. Anything else is returned as it is."""
+    is_record = dataclasses.is_dataclass(value) and not isinstance(value, type | dict)
+    return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)} if is_record else value
+
+
 def signature_of(value: Any) -> object:
     """What must stay the same in a call's arguments for stored results to apply: all but the numbers."""
     if isinstance(value, Tensor):
         return value.shape, value.dtype
     if isinstance(value, (tuple, list)):  # whole numbers in a list are sizes, or the layers to leave out
         return [(item,) if type(item) is int else signature_of(item) for item in value]
-    if isinstance(value, dict):
+    if isinstance(value := members_of(value), dict):
         return [(key, signature_of(item)) for key, item in value.items()]
     return value if isinstance(value, (bool, str)) else isinstance(value, (int, float)) or type(value)

@@ -6,6 +6,7 @@ import os
 import platform
 import re
 import secrets
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum
@@ -92,7 +93,9 @@ def describe_model(pipe: Any) -> dict[str, str]:
     # Component entries and private keys hold only paths and versions.
     settings = [{k: v for k, v in c.items() if k[0] != "_" and k not in pipe.components} for c in configs]
     parameters = inspect.signature(pipe.__call__).parameters
-    settings.append({name: _describe(parameter.default) for name, parameter in parameters.items()})
+    settings.append(
+        {name: _describe(each.default) for name, each in parameters.items() if each.default is not each.empty}
+    )
     description = {
         "pipeline": type(pipe).__name__,
         "source": Path(pipe.config.get("_name_or_path", "")).name,
@@ -101,7 +104,7 @@ def describe_model(pipe: Any) -> dict[str, str]:
         "device": pipe._execution_device.type,
         "ranks": str(world_size()),
         "settings": digest(json.dumps(settings, sort_keys=True, default=str).encode()),
-        "weights": digest(b"".join(_sample(model, name) for model in models for name, _ in model.named_parameters())),
+        "weights": digest(repr([_describe_part(model) for model in models]).encode()),
     }
     modules = (module for model in models for module in model.modules())
     # A LoRA's scale and whether it is active are not among the weights.
@@ -109,13 +112,20 @@ def describe_model(pipe: Any) -> dict[str, str]:
     return description | ({"lora": digest(repr(adapted).encode())} if adapted else {})
 
 
-def _sample(model: torch.nn.Module, name: str) -> bytes:
-    """A weight's first 16 values, also if it is offloaded, sharded or quantized."""
-    weight = local(stored_weight(model, name)).detach()
-    if weight.is_meta:
-        return _unknown().encode()
-    weight = weight if type(weight) is torch.Tensor else weight.dequantize()
-    return weight.flatten()[:16].cpu().float().numpy().tobytes()
+def _describe_part(model: torch.nn.Module) -> list[str]:
+    config = getattr(model, "config", {})
+    settings = {key: each for key, each in config.items() if key[0] != "_"} if isinstance(config, Mapping) else {}
+    layers = [type(module).__name__ for module in model.modules()]
+    weights = (_checksum(stored_weight(model, name, weight)) for name, weight in model.state_dict().items())
+    return [json.dumps(settings, sort_keys=True, default=str), *layers, *weights]
+
+
+def _checksum(weight: Any) -> str:
+    """Of all its values, also if it is sharded or quantized."""
+    if not isinstance(weight, torch.Tensor) or (weight := local(weight)).is_meta:
+        return _unknown()
+    weight = weight if type(weight.data) is torch.Tensor else weight.dequantize()
+    return str(zlib.crc32(weight.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()))
 
 
 def _describe(value: Any) -> Any:

@@ -82,7 +82,7 @@ def calibrate(
     # Each fitted prompt has a seed of its own, and no scored call uses it.
     fitted = [pipelines.make_calls([text], [max(numbers) + 1 + i], **shared)[0] for i, text in enumerate(texts[:count])]
     unseen = pipelines.make_calls(texts[count:] or texts[:1], numbers, **shared)
-    calls = unseen + (pipelines.make_calls(texts[:count], numbers, **shared) if gated else [])
+    calls = unseen + (pipelines.make_calls(texts[:count], numbers, **shared) if gated and texts[count:] else [])
     check_input(pipe, calls)
 
     scratch = out.with_name(f".dbcache-{out.name}")  # what a killed run leaves here, the next one uses
@@ -94,7 +94,7 @@ def calibrate(
             profile.save(out)
             typer.echo(f"Calibration: {profile.finding}.")
         rest = len(texts) - count
-        scored = f"{rest} not fitted" if rest else "the first with a new seed (add prompts for a better test)"
+        scored = f"{rest} not fitted" if rest else "the first with other seeds (give more for a better test)"
         runner.console.print(f"Wrote {out}. Prompts: {count} fitted, and scored on {scored}.", soft_wrap=True)
         # The main rank's rows name the file. The other ranks may not see it, so they get its contents.
         profile = from_main(dbcache.Profile.load(out) if is_main() else profile)

@@ -21,7 +21,13 @@ def config(
     def row(expert: DBCacheConfig, name: str, key: str, otherwise: str) -> tuple[str, str, str]:
         value = getattr(expert, name)
         text = settings[key].given if name == "profile" and value is not None else str(value).lower()
-        return key, str(text).strip(), settings[key].origin if key in settings else otherwise
+        return (
+            key,
+            str(text).strip(),
+            settings[key].origin
+            if key in settings and (settings[key].value is not None or value is None)
+            else otherwise,
+        )
 
     rows = [("setting", "value", "from")]
     rows += [row(first, name, name, "default") for name in FIELDS if name in first.model_dump()]
@@ -42,6 +48,8 @@ def _describe_mask(config: DBCacheConfig, steps: int) -> str:
     if config.plan is not None:
         digits = "".join("01"[flag] for flag in fit_mask(config.plan, steps, name="plan"))
         return f"Plan for {steps} steps: {digits.count('1')} compute (1), and the others are skipped (0).\n{digits}"
+    if config.speedup is not None and steps <= config.min_steps:
+        return f"All {steps} steps compute, since min_steps is {config.min_steps}. To skip some, set DBCACHE_SPEEDUP."
     if config.speedup is not None:
         return f"No mask: the speedup plans the {steps} steps when a request starts."
     if config.mask is None:

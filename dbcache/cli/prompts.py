@@ -11,6 +11,7 @@ from dbcache.config.textfile import read_text
 
 MAX_BYTES = 1024 * 1024
 COLUMNS = {"prompt", "image"}
+DELIMITERS = ",;\t|"
 PROMPT_NAMES = {"prompts", "text", "caption"}  # as other tools name that column
 
 
@@ -41,24 +42,30 @@ def read_image(path: Path) -> Any:
 
 def _find_header(lines: list[str], is_table: bool) -> tuple[int, str] | None:
     """The header's line number and delimiter. Outside a .csv or .tsv file, a header must name both columns."""
+    first = next((line for line in lines if line.strip() and not line.startswith("sep=")), None)
     for number, line in enumerate(lines, 1):
-        delimiter = max(",;\t|", key=line.count)
-        names = {name.strip().strip('"').strip().lower() for name in line.split(delimiter)}
-        if names >= COLUMNS or (is_table and (names & COLUMNS or (number == 1 and names & PROMPT_NAMES))):
+        delimiter = max(DELIMITERS, key=line.count)
+        names = {name.strip().lower() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))}
+        if names >= COLUMNS or (is_table and (names & COLUMNS or (line is first and names & PROMPT_NAMES))):
             return number, delimiter
     return None
 
 
 def _only_column(path: Path, text: str) -> Iterator[str]:
     """Of a table with no header."""
-    delimiter = "\t" if path.suffix.lower() == ".tsv" else ";" if text.rstrip().endswith(";") else ","
-    for cells in (reader := csv.reader(io.StringIO(text), delimiter=delimiter)):
-        if len(filled := [_spaced(cell) for cell in cells if cell.strip()]) > 1:
-            raise ValueError(
-                f"{path}, line {reader.line_num}, has several cells, and no header says which is the prompt. Add a "
-                "first line that names that column prompt. If each line is one prompt, rename the file to .txt"
-            )
-        yield from filled
+    lines = [line for line in text.split("\n") if line.strip()]
+    delimiter = next((each for each in ";\t" if all(each in line for line in lines)), ",")
+    reader = csv.reader(io.StringIO(text), delimiter="\t" if path.suffix.lower() == ".tsv" else delimiter, strict=True)
+    mend = "Add a first line that names the column prompt. If each line is one prompt, rename the file to .txt"
+    try:
+        for cells in reader:
+            if len(filled := [_spaced(cell) for cell in cells if cell.strip()]) > 1:
+                raise ValueError(f"{path}, line {reader.line_num}, has several cells, and no header. {mend}")
+            yield from filled
+    except csv.Error as error:
+        raise ValueError(
+            f"{path}, line {reader.line_num}: {error}. Close the quote, or rename the file to .txt"
+        ) from None
 
 
 def _read_table(path: Path, text: str, header: int, delimiter: str) -> Iterator[tuple[str, Path | None]]:

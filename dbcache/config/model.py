@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import model_serializer, model_validator
+from pydantic import SerializationInfo, model_serializer, model_validator
 
 from dbcache.config.environment import read_environment
 from dbcache.config.fields import (
@@ -145,11 +145,15 @@ class DBCacheConfig(Fields):
         return config
 
     @model_serializer(mode="wrap")
-    def _dump(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
+    def _dump(self, dump: Callable[[Self], dict[str, Any]], info: SerializationInfo) -> dict[str, Any]:
         """Beside a speedup the threshold rule's defaults mean nothing, and would not load again."""
         unused = [name for name in RULE if self.skips_steps and not (name == "warmup" and self.forced_steps)]
         unused += [name for name in ("plan", "min_steps") if not getattr(self, name)]
-        return {name: value for name, value in dump(self).items() if name not in unused}
+        values = {name: value for name, value in dump(self).items() if name not in unused}
+        if (info.exclude_defaults or info.exclude_unset) and (self.rule_was_chosen or not self.min_steps):
+            rule = "plan" if self.plan else "speedup" if self.speedup else "threshold"
+            values.setdefault(rule, getattr(self, rule))  # or it would load as the default rule
+        return values
 
     def __eq__(self, other: object) -> bool:
         """Wherever the profile lay."""

@@ -11,7 +11,10 @@ import torch
 from torch import Tensor
 
 from dbcache.adapters.distributed import local
+from dbcache.adapters.tensors import latent_of, members_of
+from dbcache.engine.trail import Mark
 
+_LONGEST_CYCLE = 4  # of prompts that take turns
 _NEW_AT_EACH_STEP = re.compile(r"(^|_)(t|time|timestep|sigma)s?(_|$)|^(audio_)?hidden_states$")
 
 
@@ -33,6 +36,8 @@ class Branch:
     name: str
     signature: object
     inputs: dict[str, Fingerprint | float]  # its conditioning, by where that lies in the arguments
+    latent: Mark | None
+    earlier: list[dict[str, Fingerprint | float]] = field(default_factory=list)  # the inputs of the calls before
     differed: set[str] | None = None  # from the call before, if there was one
     varying: set[str] = field(default_factory=set)  # those that keep differing, as a ControlNet's signal does
 
@@ -45,7 +50,7 @@ class Branches:
         self._watches = watches
         self._known: dict[tuple[str, str | None], dict[str, Branch]] = {}  # by expert and the pipeline's label
         self._before, self._now = set[tuple[str, str]](), set[tuple[str, str]]()  # each branch's expert and name
-        self._edited = False
+        self._edited = self._had_changed = False
 
     @property
     def changed(self) -> bool:
@@ -53,9 +58,9 @@ class Branches:
 
     def next_step(self) -> bool:
         """Returns whether the step that ends had changed."""
-        changed = self.changed
+        self._had_changed = self.changed
         self._before, self._now, self._edited = self._now, set(), False
-        return changed
+        return self._had_changed
 
     def identify(
         self, expert: str, label: str | None, arguments: Mapping[str, Any], signature: object
@@ -64,26 +69,52 @@ class Branches:
         known = self._known.setdefault((expert, label), {})
         free = [branch for branch in known.values() if (expert, branch.name) not in self._now]
         free.sort(key=lambda branch: (branch.signature != signature, (expert, branch.name) not in self._before))
+        latent = latent_of(arguments)
         inputs = {path: _mark(value, path, free) for path, value in _conditioning(arguments)}
         alike = [branch for branch in free if branch.signature == signature]
-        new = Branch(free[0].name if free else _unused_name(label, known), signature, inputs)
-        edited = not alike
+        new = Branch(free[0].name if free else _unused_name(label, known), signature, inputs, _shared(latent, known))
+        edited, doubtful = not alike, False
         if len(alike) > 1 or (alike and self._watches):
-            old, new.differed, switched = _nearest(inputs, alike)
+            tied, new.differed, switched = _nearest(inputs, alike)
+            tied = [branch for branch in tied if (expert, branch.name) in self._before] or tied
+            old, doubtful = _by_latent(new.latent, tied), len(tied) > 1 and self._had_changed
+            new.name, new.earlier = old.name, [*old.earlier, old.inputs][-_LONGEST_CYCLE + 1 :]
             new.varying = new.differed if old.differed is None else new.differed & old.differed
-            new.name, edited = old.name, switched or not new.differed <= old.varying
+            edited = switched or not new.differed <= old.varying or _returns(new, old.earlier)
         known[new.name] = new
         self._now.add((expert, new.name))
         self._edited |= edited
-        return new.name, edited or (expert, new.name) not in self._before
+        return new.name, edited or doubtful or (expert, new.name) not in self._before
 
 
-def _nearest(inputs: Mapping[str, Any], branches: list[Branch]) -> tuple[Branch, set[str], bool]:
-    """The first branch with the fewest inputs that differ, those inputs, and whether one went to or from all zeros."""
-    if same := next((branch for branch in branches if branch.inputs == inputs), None):
+def _nearest(inputs: Mapping[str, Any], branches: list[Branch]) -> tuple[list[Branch], set[str], bool]:
+    """The branches with the fewest inputs that differ, those inputs, and whether one went to or from all zeros."""
+    if same := [branch for branch in branches if branch.inputs == inputs]:
         return same, set(), False
-    found = [(branch, *_compare(inputs, branch.inputs)) for branch in branches]
-    return min(found, key=lambda each: len(each[1]))
+    found = [_compare(inputs, branch.inputs) for branch in branches]
+    best = min(found, key=lambda each: len(each[0]))
+    return [branch for branch, each in zip(branches, found, strict=True) if each == best], *best
+
+
+def _by_latent(latent: Mark | None, tied: list[Branch]) -> Branch:
+    """Among calls of the same conditioning, such as tiles: the first, unless another's latent is much nearer."""
+    marks = [branch.latent for branch in tied if branch.latent is not None]
+    if latent is None or len(set(marks)) < 2 or latent.start.is_meta:
+        return tied[0]
+    distances = torch.stack([(mark.start - latent.start).norm() for mark in marks]).tolist()
+    return tied[distances.index(min(distances)) if 2 * min(distances) < distances[0] else 0]
+
+
+def _returns(branch: Branch, earlier: list[dict[str, Any]]) -> bool:
+    """Whether an input that changed has had this value before, as prompts that take turns have."""
+    changed = {path: branch.inputs[path] for path in branch.differed or ()}
+    return any(len(_compare(changed, inputs)[0]) < len(changed) for inputs in earlier)
+
+
+def _shared(latent: Tensor | None, known: Mapping[str, Branch]) -> Mark | None:
+    """Branches that are given one latent share its mark, so that no wait for the device is spent on them."""
+    marks = (branch.latent for branch in known.values() if branch.latent is not None)
+    return None if latent is None else next((mark for mark in marks if mark.is_of(latent)), None) or Mark(latent)
 
 
 def _compare(now: Mapping[str, Any], then: Mapping[str, Any]) -> tuple[set[str], bool]:
@@ -105,16 +136,17 @@ def _mark(value: Tensor | float, path: str, branches: list[Branch]) -> Fingerpri
 
 
 def _conditioning(arguments: Mapping[str, Any]) -> Iterator[tuple[str, Tensor | float]]:
-    """All tensors and numbers but the latent, which comes first, and the time."""
-    for name, value in list(arguments.items())[1:]:
-        if not _NEW_AT_EACH_STEP.search(name):
+    """All tensors and numbers but the latent and the time."""
+    first, latent = next(iter(arguments), None), latent_of(arguments)
+    for name, value in arguments.items():
+        if name != first and value is not latent and not _NEW_AT_EACH_STEP.search(name):
             yield from _leaves(name, value)
 
 
 def _leaves(path: str, value: Any) -> Iterator[tuple[str, Tensor | float]]:
     if isinstance(value, Tensor | int | float):
         yield path, value
-    elif isinstance(value, dict | list | tuple):
+    elif isinstance(value := members_of(value), dict | list | tuple):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _leaves(f"{path}.{key}", item)
 

@@ -8,14 +8,14 @@ from contextlib import ExitStack
 from typing import Any, Protocol
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from dbcache import hooks
 from dbcache.adapters import private
 from dbcache.adapters.distributed import SyncGroup
 from dbcache.adapters.experts import Call, Expert, check_latent
 from dbcache.adapters.schedulers import Schedule, timestep_of
-from dbcache.adapters.tensors import named_arguments, signature_of
+from dbcache.adapters.tensors import latent_of, named_arguments, signature_of
 from dbcache.blockcache.cache import BlockCache
 from dbcache.config import DBCacheConfig
 from dbcache.config.model import plain_values
@@ -86,17 +86,19 @@ class Request:
         expert, clock = self._experts[id(model)], self.clock
         arguments, after_write = named_arguments(expert.parameters, args, kwargs), clock.writes > 0
         writes = expert.writes_cache(arguments)
-        inputs = {name: value for name, value in arguments.items() if torch.is_tensor(value)}
-        latent = next(iter(inputs.values()), None)
+        latent = latent_of(arguments)
         shared = latent if self._ranks.same_input else None  # all ranks must come to the same answer
-        place, timestep = clock.calls.total(), timestep_of(inputs)
+        place, timestep = (
+            clock.calls.total(),
+            timestep_of({key: each for key, each in arguments.items() if isinstance(each, Tensor | int | float)}),
+        )
         foreign = self._trail is not None and not writes and self._trail.is_foreign(clock.step, place, shared, timestep)
         call = self._identify(expert, name, arguments, writes=writes, foreign=foreign)
         run = functools.partial(method, *args, **kwargs)
         self._answered = -1
         if self._cache is not None and clock.step == 0:
             check_latent(expert, latent)
-            if latent is not None and latent.ndim and not writes:
+            if latent is not None and not writes:
                 self._branch_rows += len(latent)
                 if self.corrector is not None:  # for a loop with no scheduler to tell it
                     self.corrector.size = latent.shape[1:].numel()

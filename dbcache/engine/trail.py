@@ -17,13 +17,16 @@ class Mark:
     """Knows a latent again, also when it is scaled, cast, or has a batch or channels joined on at its end."""
 
     def __init__(self, latent: Tensor) -> None:
-        self._latent, self._start = weakref.ref(latent), _start(latent)
+        self._latent, self.start = weakref.ref(latent), _start(latent)
+
+    def is_of(self, latent: Tensor) -> bool:
+        return latent is self._latent()
 
     def fits(self, latent: Tensor) -> bool:
-        if latent is self._latent() or latent.is_meta:
+        if self.is_of(latent) or latent.is_meta:
             return True
-        start = _start(latent).to(self._start)
-        return bool(torch.cosine_similarity(start[: len(self._start)], self._start[: len(start)], 0) > 0.9999)
+        start = _start(latent).to(self.start)
+        return bool(torch.cosine_similarity(start[: len(self.start)], self.start[: len(start)], 0) > 0.9999)
 
 
 class Trail:
@@ -39,7 +42,7 @@ class Trail:
         self._latents: dict[int, Mark] = {}  # the first step's
         self._sample: Mark | None = None  # the scheduler's last result
 
-    def is_foreign(self, step: int, place: int, latent: Tensor | None, timestep: Tensor | None) -> bool:
+    def is_foreign(self, step: int, place: int, latent: Tensor | None, timestep: Tensor | float | None) -> bool:
         ties, held = self._ties.get(place, {"time", "latent"}), set()
         if "time" in ties and timestep is not None and self._is_on_time(step, timestep):
             held.add("time")
@@ -57,8 +60,8 @@ class Trail:
         result = result[0] if isinstance(result, tuple) else getattr(result, "prev_sample", result)
         self._sample = Mark(result) if isinstance(result, Tensor) else None
 
-    def _is_on_time(self, step: int, timestep: Tensor) -> bool:
-        scheduler, position = self._schedule.scheduler, self._schedule.begin + step
+    def _is_on_time(self, step: int, timestep: Tensor | float) -> bool:
+        scheduler, position, timestep = self._schedule.scheduler, self._schedule.begin + step, torch.as_tensor(timestep)
         if (viewed := position_of(scheduler, timestep)) is not None or timestep.is_meta:
             return viewed == position
         given, due = float(timestep.max()), float(scheduler.timesteps[position])

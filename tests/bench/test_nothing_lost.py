@@ -30,6 +30,17 @@ def test_offloaded_weights_are_told_apart_and_known_again(tmp_path):
     assert store.describe_model(offloaded(3)[0]) == store.describe_model(offloaded(3)[0])
 
 
+@pytest.mark.parametrize("build", [builders.wan_i2v, builders.stable_diffusion])
+def test_a_model_is_known_again_until_one_value_or_layer_changes(build):
+    pipe, _ = build()
+    seen = [store.describe_model(pipe)["weights"]]
+    assert store.describe_model(pipe) == store.describe_model(build()[0])
+    pipe.vae.decoder.conv_out.weight.data.view(-1)[-1] += 1
+    seen.append(store.describe_model(pipe)["weights"])
+    pipe.vae.decoder.conv_act = torch.nn.Tanh()
+    assert len({*seen, store.describe_model(pipe)["weights"]}) == 3
+
+
 def test_another_callback_is_measured_again(tmp_path):
     def scaling(factor):
         pipe, call = builders.flux(layers=2)
@@ -63,3 +74,6 @@ def test_a_write_that_fails_midway_leaves_the_old_file_and_nothing_else(tmp_path
         file.write(b"{")
         raise OSError("the disk is full")
     assert Profile.load(path) == profile and list(tmp_path.iterdir()) == [path]
+    path.chmod(0o600)
+    profile.save(path)
+    assert path.stat().st_mode & 0o777 == 0o600

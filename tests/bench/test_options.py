@@ -41,7 +41,13 @@ def test_a_table_gives_each_prompt_its_image(table, text):
 
 
 @pytest.mark.parametrize(
-    "text", ['Prompts\n"a fox, red"\na hen', 'id,text\n1,"a fox, red"\n2,a hen', '"a fox, red",,\na hen,,\n,,\n']
+    "text",
+    [
+        "sep=;\nid;text\n1;a fox, red\n2;a hen",
+        '\nPrompts\n"a fox, red"\na hen',
+        'id,text\n1,"a fox, red"\n2,a hen',
+        '"a fox, red",,\na hen,,\n,,\n',
+    ],
 )
 def test_a_table_with_another_header_or_none_gives_its_prompts(table, text):
     table.write_text(text)
@@ -61,6 +67,8 @@ def test_other_columns_are_ignored_with_a_warning(table, caplog):
         ("title\nprompt,image\na,in/a.png\nb,", "line 4: fill in the image"),
         ("prompt,image\na,a.png", "line 2: .*a.png does not exist"),
         ("words,image\na,in/a.png", "line 1: the header needs one column named prompt"),
+        ("1;a fox\n2;a hen", "line 1, has several cells, and no header"),
+        ('"a fox\na hen', "Close the quote"),
         ("1,a fox\n2,a hen", "line 1, has several cells, and no header"),
         ('prompt,image\n"a,in/a.png\nb,in/a.png', "unexpected end of data"),
         ("prompt,image\n", "holds no prompts"),

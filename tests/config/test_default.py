@@ -71,3 +71,10 @@ def test_keywords_are_settings_and_change_a_config_beside_them(monkeypatch):
     assert enable_cache(Toy(), DBCacheConfig(fn=2), bn=1).config == DBCacheConfig(fn=2, bn=1)
     pytest.raises(ValueError, enable_cache, Toy(), speed_up=3).match("the nearest name is speedup")
     pytest.raises(ValueError, enable_cache, Toy(), threshold=0.1, min_steps=4).match("min_steps limits a speedup")
+
+
+@pytest.mark.parametrize("settings", [{}, {"threshold": 0.24}, {"cache_type": "DBCache"}, {"min_steps": 0}])
+@pytest.mark.parametrize("brief", ["exclude_defaults", "exclude_unset"])
+def test_a_brief_dump_keeps_its_rule(settings, brief):
+    config = DBCacheConfig(**settings)
+    assert DBCacheConfig.model_validate(config.model_dump(**{brief: True})) == config

@@ -17,6 +17,7 @@ from tests.support import ALWAYS, Euler, Toy, sample
 
 LOOPS = {
     "as they are": lambda x, t: (x, t),
+    "a plain number": lambda x, t: (x, float(t)),
     "joined and scaled": lambda x, t: (torch.cat([0.5 * x] * 2), t.expand(2) / 1000),
 }
 STRAYS = {
@@ -28,7 +29,7 @@ STRAYS = {
 
 class Batched(Toy):
     def forward(self, x, timestep):
-        return super().forward(x, timestep.max())
+        return super().forward(x, torch.as_tensor(timestep).max())
 
 
 @torch.no_grad()

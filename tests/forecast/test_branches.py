@@ -1,5 +1,6 @@
 """No call is handed another branch's output, and a step at which the branches or their conditioning change computes."""
 
+import dataclasses
 import functools
 import random
 
@@ -56,6 +57,50 @@ def test_one_hot_prompts_that_trade_places_in_a_batch_are_seen_to_change():
         assert torch.equal(output, prompts.expand_as(x))
         x = scheduler.step(output, t, x).prev_sample
     assert model.calls == 2
+
+
+@dataclasses.dataclass
+class Conditioning:
+    prompt: torch.Tensor
+
+
+class Unwraps(Echo):
+    def forward(self, x, timestep, conditioning):
+        return super().forward(x, timestep, conditioning.prompt)
+
+
+@pytest.mark.parametrize("turn", [lambda step: step // 11, lambda step: step % 2], ids=["changes", "alternates"])
+@torch.no_grad()
+def test_a_prompt_within_a_dataclass_that_changes_or_alternates_is_followed(turn):
+    model, scheduler, x, prompts = Unwraps(), Euler(), noise(1, 5, 8), list(noise(3, 1, 1, 8))
+    enable_cache(model, scheduler=scheduler)
+    scheduler.set_timesteps(30)
+    for step, t in enumerate(scheduler.timesteps):
+        output = model(x, t, Conditioning(prompts[turn(step)].clone()))
+        assert torch.equal(output, prompts[turn(step)].expand_as(x))
+        x = scheduler.step(output, t, x).prev_sample
+    assert model.calls == (30 if turn(1) else 15)
+
+
+class Tells(nn.Module):
+    def forward(self, x, timestep):
+        return x.mean().round().expand_as(x) + (timestep < 0)
+
+
+@pytest.mark.parametrize("extra", ["a tile that ends", "one other latent", "one other time"])
+@pytest.mark.parametrize("at", range(8, 16))
+@torch.no_grad()
+def test_calls_of_one_conditioning_are_told_apart(extra, at):
+    model, scheduler, x = Tells(), Euler(), 0.1 * noise(1, 5, 8)
+    cache = enable_cache(model, speedup=3, scheduler=scheduler)
+    scheduler.set_timesteps(30)
+    for step, t in enumerate(scheduler.timesteps):
+        if step < at if extra == "a tile that ends" else step == at:
+            assert model(*((x, -t) if extra == "one other time" else (x + 5, t))).all()
+        output = model(x, t)
+        assert not output.any()
+        x = scheduler.step(output, t, x).prev_sample
+    assert cache.stats.plan.count("0") >= 15
 
 
 @functools.cache
