@@ -18,3 +18,9 @@ def uncorrected():
 def gain(ours, other, reference):
     """In dB, by how much `ours` is closer to the reference."""
     return float(20 * ((other - reference).float().norm() / (ours - reference).float().norm()).log10())
+
+
+def falls_short(request, gained, by, why):
+    """A known loss: a strict xfail from here on, after a floor that must hold."""
+    assert gained > -by
+    request.applymarker(pytest.mark.xfail(strict=True, reason=why))

@@ -212,10 +212,15 @@ def test_the_command_writes_a_profile_and_finds_the_fastest_setting_that_holds_a
     assert list(map(float, re.findall(r"DBCACHE_SPEEDUP=(\S+)", result.output))) == holding[-1:]
 
 
-@pytest.mark.parametrize("steps", [4, 8])
-def test_trials_too_short_for_an_estimate_do_not_skew_it(steps):
+def test_trials_that_are_all_too_short_for_an_estimate_leave_it_as_it_is():
     pipe, call = flux()
-    call |= {"num_inference_steps": steps}
+    profile = calibrate(pipe, [call | {"num_inference_steps": 4}], progress=False)
+    assert (profile.error_scale, profile.error_power) == (1, 1)
+
+
+def test_trials_too_short_for_an_estimate_do_not_skew_it():
+    pipe, call = flux()
+    call |= {"num_inference_steps": 8}
     reference = generate(pipe, call)
     cache = enable_cache(pipe, DBCacheConfig(speedup=1.33, profile=calibrate(pipe, [call], progress=False)))
     true = (generate(pipe, call) - reference).norm() / reference.norm()

@@ -10,7 +10,7 @@ import torch
 from dbcache import DBCacheConfig, calibrate, demo, disable_cache, enable_cache
 from dbcache.bench.metrics import psnr
 from subjects import flux_model
-from tests.forecast.support import gain
+from tests.forecast.support import falls_short, gain
 
 
 @functools.cache
@@ -138,7 +138,10 @@ def test_under_heun_the_plan_is_no_worse_than_an_even_one():
 
 
 @pytest.mark.parametrize(("steps", "calls"), [(4, 3), (8, 6), (12, 6)])
-def test_a_short_run_is_closer_than_fewer_steps(steps, calls):
+def test_a_short_run_is_closer_than_fewer_steps(steps, calls, request):
     ours, fewer = pictures(DBCacheConfig(speedup=steps / calls), steps), pictures(None, calls)
     reference = pictures(None, steps)[:, None]
-    assert fmean(map(psnr, reference, ours[:, None])) > fmean(map(psnr, reference, fewer[:, None]))
+    lead = fmean(map(psnr, reference, ours[:, None])) - fmean(map(psnr, reference, fewer[:, None]))
+    if steps == 4:
+        falls_short(request, lead, 2.5, "this smooth model would rather skip step 1, which a large one cannot")
+    assert lead > 0

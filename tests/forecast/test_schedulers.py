@@ -11,7 +11,7 @@ from dbcache import DBCacheConfig, enable_cache
 from dbcache.adapters.schedulers import Schedule
 from dbcache.adapters.solver import measure_solver
 from subjects.weights import noise
-from tests.forecast.support import gain
+from tests.forecast.support import falls_short, gain
 from tests.support import timeline
 
 BETAS = {"beta_schedule": "scaled_linear", "beta_start": 0.00085, "beta_end": 0.012}
@@ -89,8 +89,7 @@ def test_it_beats_plain_reuse_of_the_same_steps_and_draws_the_same_noise(
         run(model, scheduler, options)
     assert {NOISY, CLIPS} & set(cache.stats.note_codes) == {limit} - {None}
     if (name, config.get("prediction_type"), speedup) == ("DDIM", "v_prediction", 4):
-        assert gain(ours, reuse, reference) > -1
-        request.applymarker(pytest.mark.xfail(strict=True, reason="over the long last gaps, reusing v suits this toy"))
+        falls_short(request, gain(ours, reuse, reference), 1, "over the long last gaps, reusing v suits this toy")
     assert gain(ours, reuse, reference) > 0
 
 
