@@ -25,7 +25,7 @@ def _by_remark(remarks):
 
 def _remark(quirk):
     remarks = {
-        f"refused, as {quirk.refused}": quirk.refused,
+        f"refused by the threshold rule, as {quirk.refused}": quirk.refused,
         "its last blocks read its first, so `bn` may not exceed `fn`": quirk.long_skips,
         f"`{quirk.between}` is skipped with the blocks": quirk.between,
         "calls that write the KV cache compute": quirk.writes_cache,

@@ -32,7 +32,7 @@ NOT_RUN = {
     **_named("it needs OpenCV and face-recognition models", "ConsisID"),
     **_named("it fails in diffusers itself, with no cache", "EasyAnimateControl"),
     **_named("they predict tokens, and denoise no latent", "Amused AmusedImg2Img AmusedInpaint VQDiffusion"),
-    **_named("its model is refused", "RFD4Proteina"),
+    **_named("the threshold rule refuses its model", "RFD4Proteina"),
     **_named(
         "only the prior is a transformer, and it is not found by name. Pass `pipe.prior`, with its `scheduler=`",
         "KandinskyCombined KandinskyImg2ImgCombined KandinskyInpaintCombined KandinskyPrior KandinskyV22Combined "
@@ -50,11 +50,14 @@ COMPUTE_IN_FULL = _named(
 # The rules under which the result on random weights is not close.
 THRESHOLD, SPEEDUP = "the threshold rule", "`speedup=`"
 SHORTFALLS = {
-    **_named((THRESHOLD,), "ChromaInpaint Lumina StableAudio WanAnimate2Modular"),
-    **_named((THRESHOLD, SPEEDUP), "HunyuanDiT HunyuanDiTControlNet HunyuanDiTPAG"),
+    **_named((THRESHOLD,), "Lumina"),
+    **_named(
+        (THRESHOLD, SPEEDUP),
+        "ChromaInpaint HunyuanDiT HunyuanDiTControlNet HunyuanDiTPAG StableAudio WanAnimate2Modular",
+    ),
     **_named(
         (SPEEDUP,),
-        "AceStep Allegro MiniMaxH3ImageModular PixArtAlpha "
+        "AceStep Allegro LTX2DFRTemporalRefine LTXI2VLongMultiPrompt MiniMaxH3ImageModular PRXPixel PixArtAlpha "
         "PixArtSigma PixArtSigmaPAG SanaSprint SanaSprintImg2Img WanAnimate2DistilledModular",
     ),
 }

@@ -49,6 +49,7 @@ def test_blocks_are_skipped_and_the_result_is_close_or_a_warning_says_why_not(na
     assert sum(stats.blocks_run - share * stats.blocks_total for stats in requests) <= 0
     assert result.output.isfinite().all()
     if rule in SHORTFALLS.get(name, ()):
+        assert reference.wrong_steps(result) < (12 if name.startswith("MiniMaxH3Image") else 5)
         request.applymarker(pytest.mark.xfail(reason="a known shortfall, on random weights", strict=True))
     assert 0 < reference.wrong_steps(result) < 1
 

@@ -69,13 +69,14 @@ def test_speedup_is_as_close_as_under_diffusers(checkpoint, uncached, lines):
 
 def test_requests_have_settings_of_their_own(checkpoint, uncached):
     with start(checkpoint("t2v"), TAKE_OVER) as engine:
-        plain, paid_back = engine.wan(), engine.wan({"payback": True})
+        mild, plain, paid_back = (engine.wan(each) for each in ({}, {"threshold": 0.24}, {"payback": True}))
         other_boundary = engine.wan({"speedup": 3}, boundary_ratio=0.5)
         assert engine.wan(num_inference_steps=1).blocks == [2 * BLOCKS]
         with pytest.raises(Exception, match="sped_up is not a setting"):
             engine.wan({"sped_up": 3})
     print(f"threshold rule {plain.error(uncached):.2%}, with payback {paid_back.error(uncached):.2%}")
     assert paid_back.blocks < [ALL_BLOCKS / 2] and paid_back.error(uncached) < plain.error(uncached) / 2
+    assert mild.blocks == [ALL_BLOCKS / 2] and mild.error(uncached) < paid_back.error(uncached)
     assert other_boundary.blocks <= [ALL_BLOCKS / 3]
 
 
