@@ -49,7 +49,7 @@ gpu: $(VENV)/.installed-dev
 $(VENV)/.installed: pyproject.toml constraints.txt
 	@echo "Installing into $(VENV). The first time takes a few minutes, mostly for torch."
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python $(INSTALL) --editable .
+	$(BIN)/python $(INSTALL) --quiet --editable .
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed

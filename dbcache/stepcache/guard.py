@@ -10,7 +10,7 @@ from dbcache.forecast.forecaster import Dot
 
 # The output's change at a computed step, over its change at a skipped one. Under the step cache a skipped output is a
 # copy, so any change is the pipeline's own. Under the block cache the model's head still runs, and some is expected.
-STALE_COPY, STALE_HEAD = (16, 64), (1.25, 2.75)
+STALE_COPY, STALE_HEAD = (16, 64), (1.5, 2)
 EDIT = (1, 4)  # the move of v, over what an edit of the latent can explain
 
 
@@ -19,12 +19,13 @@ class Guard:
         """`copies` says that skipped outputs are copies of computed ones, as under the step cache."""
         self._output, self._dot, self._stale = output.clone(), dot, STALE_COPY if copies else STALE_HEAD
         self._computed, self._skipped, self._moved = output.new_zeros(3, len(output), 1)
+        self._drift = None if copies else torch.zeros_like(output)  # the change at the last step, if that was skipped
         self._edits: list[Tensor] = []  # since the last computed step
         self.fell_back = torch.zeros_like(self._skipped, dtype=torch.bool)
 
     @property
     def nbytes(self) -> int:
-        return self._output.nbytes
+        return self._output.nbytes * (1 if self._drift is None else 2)
 
     def edit(self, change_of_v: Tensor) -> None:
         self._edits.append(self._square(change_of_v))
@@ -35,19 +36,25 @@ class Guard:
 
     def skipped(self, output: Tensor) -> Tensor:
         """The forecast's share in this step. The pipeline's own output has the rest."""
-        self._skipped = self._skipped.maximum(self._change(output))
+        change = self._change(output)
+        self._skipped = self._skipped.maximum(self._square(change))
+        self._drift = None if self._drift is None else change
         return self._share()
 
     def computed(self, output: Tensor, move: Tensor) -> Tensor:
         """The model's own share in the move that ends here."""
-        self._computed, self._moved = self._change(output), self._square(move)
+        change = self._change(output)
+        if self._drift is not None:  # what the head alone would have done is no news
+            change.sub_(self._drift)
+            self._drift.zero_()
+        self._computed, self._moved = self._square(change), self._square(move)
         share = self._share()
         self._skipped, self._edits = self._skipped / 4, self._edits[-1:]  # trust returns some steps after a change
         return share
 
     def _change(self, output: Tensor) -> Tensor:
         last, self._output = self._output, output.clone()
-        return self._square(output - last)
+        return output - last
 
     def _share(self) -> Tensor:
         share = _ramp(self._computed, self._skipped, self._stale)

@@ -62,7 +62,11 @@ class Exact(nn.Module):
 @torch.no_grad()
 def run(model, scheduler, options, computed=None):
     """With `computed`, a timeline, the other steps reuse the last output."""
-    x, generator = noise(1, 1, 32, 32, seed=1), torch.manual_seed(2)  # the global one: some schedulers ignore ours
+    samples = 16 if getattr(scheduler, "config", {}).get("stochastic_sampling") else 1  # one alone would be chance
+    x, generator = (
+        noise(samples, 1, 32, 32, seed=1),
+        torch.manual_seed(2),
+    )  # the global one: some schedulers ignore ours
     options = options | {"generator": generator} if "UniPC" not in type(scheduler).__name__ else options
     scheduler.set_timesteps(30)
     for step, t in enumerate(scheduler.timesteps):
