@@ -177,5 +177,5 @@ def threshold(title, results):
         "counted": f"{plain.counted_speedup:.1f}x",
         "PSNR": f"{plain.psnr:.1f}",
         "`payback=True`": f"{payback.psnr:.1f}",
-        "no settings, at 2x": f"{results.find(DBCACHE, 'defaults').quality.psnr:.1f}",
+        "no settings, at 2x": f"{results.find(DBCACHE, ours({}).name).quality.psnr:.1f}",
     }

@@ -19,7 +19,7 @@ def test_the_margins_are_over_the_best_peer_and_reach_the_docs(tmp_path):
         row("dbcache", "speedup=3.0", 3, 35),
         row("dbcache", "speedup=3.0 profile=abc", 3, 38),
         row("dbcache", "threshold=0.24", 2, 25),
-        row("dbcache", "defaults", 2, 40),
+        row("dbcache", "speedup=2.0 min_steps=12", 2, 40),
         row("dbcache", "payback=true", 2, 29),
     ]
     results = Results(model={}, calls=[], packages={}, hardware={"cpu": "any"}, code="", rows=rows)
