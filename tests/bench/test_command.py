@@ -237,7 +237,10 @@ def test_quick_recommends_a_speedup_on_the_bundled_model(quick):
     "name",
     [
         "speedup=3.0",
-        pytest.param("defaults", marks=pytest.mark.xfail(strict=True, reason="plain reuse is worse than fewer steps")),
+        pytest.param(
+            "threshold=0.24",
+            marks=pytest.mark.xfail(strict=True, raises=AssertionError, reason="plain reuse is worse than fewer steps"),
+        ),
     ],
 )
 def test_a_cache_is_closer_than_fewer_steps_at_the_same_cost(quick, name):

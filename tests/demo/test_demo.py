@@ -68,7 +68,7 @@ def test_a_clip_shows_the_prompts_colour_motion_and_backdrop(wan, prompt):
 @pytest.mark.parametrize(
     "guidance",
     [
-        pytest.param({}, marks=pytest.mark.xfail(reason="briefly trained: unguided shapes can be specks")),
+        pytest.param({}, marks=pytest.mark.xfail(strict=True, reason="briefly trained: unguided shapes can be specks")),
         {"true_cfg_scale": 3.0, "negative_prompt": ""},
     ],
 )
