@@ -88,7 +88,7 @@ def _difference(old: Results, new: Results) -> str | None:
 def describe_model(pipe: Any) -> dict[str, str]:
     parts = sorted(pipe.components.items())
     models = [part for _, part in parts if isinstance(part, torch.nn.Module)]
-    weights = [weight for model in models for weight in model.parameters()]
+    dtypes = {str(weight.dtype).removeprefix("torch.") for model in models for weight in model.parameters()}
     configs = [getattr(pipe.components.get("scheduler"), "config", {}), pipe.config]
     # Component entries and private keys hold only paths and versions.
     settings = [{k: v for k, v in c.items() if k[0] != "_" and k not in pipe.components} for c in configs]
@@ -100,7 +100,7 @@ def describe_model(pipe: Any) -> dict[str, str]:
         "pipeline": type(pipe).__name__,
         "source": Path(pipe.config.get("_name_or_path", "")).name,
         "scheduler": type(pipe.scheduler).__name__,
-        "dtype": ", ".join(sorted({str(weight.dtype).removeprefix("torch.") for weight in weights})),
+        "dtype": ", ".join(sorted(dtypes)),
         "device": pipe._execution_device.type,
         "ranks": str(world_size()),
         "settings": digest(json.dumps(settings, sort_keys=True, default=str).encode()),

@@ -21,13 +21,8 @@ def config(
     def row(expert: DBCacheConfig, name: str, key: str, otherwise: str) -> tuple[str, str, str]:
         value = getattr(expert, name)
         text = settings[key].given if name == "profile" and value is not None else str(value).lower()
-        return (
-            key,
-            str(text).strip(),
-            settings[key].origin
-            if key in settings and (settings[key].value is not None or value is None)
-            else otherwise,
-        )
+        is_given = key in settings and (settings[key].value is not None or value is None)
+        return key, str(text).strip(), settings[key].origin if is_given else otherwise
 
     rows = [("setting", "value", "from")]
     rows += [row(first, name, name, "default") for name in FIELDS if name in first.model_dump()]

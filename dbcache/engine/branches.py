@@ -70,7 +70,7 @@ class Branches:
         free = [branch for branch in known.values() if (expert, branch.name) not in self._now]
         free.sort(key=lambda branch: (branch.signature != signature, (expert, branch.name) not in self._before))
         latent = latent_of(arguments)
-        inputs = {path: _mark(value, path, free) for path, value in _conditioning(arguments)}
+        inputs = {path: _mark(value, path, free) for path, value in _conditioning(arguments, latent)}
         alike = [branch for branch in free if branch.signature == signature]
         new = Branch(free[0].name if free else _unused_name(label, known), signature, inputs, _shared(latent, known))
         edited, doubtful = not alike, False
@@ -135,9 +135,9 @@ def _mark(value: Tensor | float, path: str, branches: list[Branch]) -> Fingerpri
     return next(same, None) or Fingerprint(value)
 
 
-def _conditioning(arguments: Mapping[str, Any]) -> Iterator[tuple[str, Tensor | float]]:
+def _conditioning(arguments: Mapping[str, Any], latent: Tensor | None) -> Iterator[tuple[str, Tensor | float]]:
     """All tensors and numbers but the latent and the time."""
-    first, latent = next(iter(arguments), None), latent_of(arguments)
+    first = next(iter(arguments), None)
     for name, value in arguments.items():
         if name != first and value is not latent and not _NEW_AT_EACH_STEP.search(name):
             yield from _leaves(name, value)

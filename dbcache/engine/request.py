@@ -85,14 +85,8 @@ class Request:
     def on_model_call(self, method: Method, model: nn.Module, args: Args, kwargs: Kwargs, name: str | None) -> Any:
         expert, clock = self._experts[id(model)], self.clock
         arguments, after_write = named_arguments(expert.parameters, args, kwargs), clock.writes > 0
-        writes = expert.writes_cache(arguments)
-        latent = latent_of(arguments)
-        shared = latent if self._ranks.same_input else None  # all ranks must come to the same answer
-        place, timestep = (
-            clock.calls.total(),
-            timestep_of({key: each for key, each in arguments.items() if isinstance(each, Tensor | int | float)}),
-        )
-        foreign = self._trail is not None and not writes and self._trail.is_foreign(clock.step, place, shared, timestep)
+        writes, latent = expert.writes_cache(arguments), latent_of(arguments)
+        foreign = not writes and self._is_foreign(arguments, latent)
         call = self._identify(expert, name, arguments, writes=writes, foreign=foreign)
         run = functools.partial(method, *args, **kwargs)
         self._answered = -1
@@ -169,6 +163,13 @@ class Request:
         cache.close(completed=self.stats.completed)
         if self._ranks.logs:
             logger.debug("%s", self.stats)
+
+    def _is_foreign(self, arguments: Mapping[str, Any], latent: Tensor | None) -> bool:
+        if self._trail is None:
+            return False
+        shared = latent if self._ranks.same_input else None  # all ranks must come to the same answer
+        timestep = timestep_of({key: each for key, each in arguments.items() if isinstance(each, Tensor | int | float)})
+        return self._trail.is_foreign(self.clock.step, self.clock.calls.total(), shared, timestep)
 
     def _identify(
         self, expert: Expert, label: str | None, arguments: Mapping[str, Any], *, writes: bool, foreign: bool
