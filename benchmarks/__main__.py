@@ -16,7 +16,7 @@ from benchmarks import speedup
 from benchmarks.pages import DOCS, ROOT, publish
 from benchmarks.pool import run
 
-UNTIMED = ("pretrained", "short_runs", "replicas", "estimates", "compatibility", "memory")
+UNTIMED = ("pretrained", "short_runs", "replicas", "profiles", "floors", "compatibility", "memory")
 PARTS = (*UNTIMED, "speedup", "overhead", "demo")
 WORKERS = 2
 

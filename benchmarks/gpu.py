@@ -196,7 +196,7 @@ def generations(name, make):
             yield Check(what, measured, f"at least {LEAST_SHARE:.0%}", met if GPU else None)
 
     opening, waits = under("speedup=", waits_by_step)
-    inside = sum(waits[:-1]) + max(waits[-1] - 1, 0)  # the estimated error is read after the last step
+    inside = sum(waits[:-1]) + max(waits[-1] - 1, 0)  # the safeguards are read after the last step
     measured = f"{inside} ({opening} before it, {min(waits[-1], 1)} after)"
     # A count that misses that one reading is blind.
     yield Check(f"{name}, speedup=: waits inside the loop", measured, "none", inside == 0 and waits[-1] == 1)

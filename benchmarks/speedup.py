@@ -3,14 +3,13 @@
 from dataclasses import dataclass
 from types import ModuleType
 
-import dbcache
 from benchmarks.pages import markdown
 from dbcache import demo
 from dbcache.bench import frontier, peers, plot
 from dbcache.bench.floor import Floor
 from dbcache.bench.methods import ours
 from dbcache.bench.pipelines import make_calls
-from dbcache.bench.results import DBCACHE, FEWER_STEPS, Results, digest
+from dbcache.bench.results import DBCACHE, FEWER_STEPS, Results
 from dbcache.bench.runner import open_runner
 from subjects import flux_model
 
@@ -26,7 +25,6 @@ EVALUATION = (
     "a red square moving up on bricks",
     "a blue cross moving down on sand",
 )
-CALIBRATION = demo.PROMPTS[6:10]
 SPEEDUPS = (3, 4)
 ROUNDS = 9  # one round's ratio is off by about a fifth on a shared machine
 
@@ -92,12 +90,7 @@ def score(name, options):
     others = [] if options.no_peers else [sweep[method, each] for method, names in PEERS.items() for each in names]
     with opened(name, options) as runner:
         runner.forget(options.redo)
-        # The profile is kept as long as dbcache's rows are: until the cache's code or the model changes.
-        key = digest(runner.results.model_dump_json(include={"code", "model", "calls"}).encode())
-        if not (profile := runner.out / f"profile-{key}.json").exists() or "dbcache" in options.redo:
-            dbcache.calibrate(runner.pipe, SUBJECTS[name].calls(CALIBRATION, 0), progress=False).save(profile)
-        configs = [{"threshold": 0.24}, {"payback": True}, {}]
-        configs += [{"speedup": speedup, "profile": each} for speedup in SPEEDUPS for each in (None, profile)]
+        configs = [{"threshold": 0.24}, {"payback": True}, {}, *({"speedup": speedup} for speedup in SPEEDUPS)]
         runner.score([*map(ours, configs), *others])
         if failed := [f"{row.title}: {row.error}" for row in runner.results.rows if row.error]:
             raise RuntimeError(f"on {name}, {'; '.join(failed)}")
@@ -125,40 +118,36 @@ def sections(subjects):
 
 
 def figure(subjects):
-    """Without the profiles' rows, which would hide those that they equal."""
-    rows = {title: [row for row in results.rows if "profile=" not in row.name] for title, results in subjects.items()}
+    rows = {title: results.rows for title, results in subjects.items()}
     return plot.svg([plot.Panel(f"{title}: PSNR, dB", rows[title], "psnr") for title in list(rows)[:2]])
 
 
 def budgets(results):
-    """Each speedup, with dbcache's row without a profile and with one."""
     for speedup in SPEEDUPS:
-        if alone := results.find(DBCACHE, f"speedup={speedup:.1f}"):
-            yield speedup, alone, [row for row in results.rows if row.name.startswith(f"{alone.name} profile=")][-1]
+        if row := results.find(DBCACHE, f"speedup={speedup:.1f}"):
+            yield speedup, row
 
 
 def headline(title, results):
-    for speedup, alone, profiled in budgets(results):
+    for speedup, alone in budgets(results):
         peer = frontier.best_peer(results, speedup)
         yield {
             "subject": title,
             "`speedup=`": str(speedup),
             "loop, wall-clock (range)": str(alone.speed.loop_speedup) if alone.speed else "",
             "PSNR": f"{alone.quality.psnr:.1f}",
-            "with a profile": f"{profiled.quality.psnr:.1f}",
             "best peer": f"{peer[1]:.1f} ({peer[0]})" if peer else "",
         }
 
 
 def margins(title, results):
-    for speedup, alone, profiled in budgets(results):
+    for speedup, alone in budgets(results):
         if not (usual := frontier.best_peer(results, speedup, default_warmup=True)):
             continue
         psnr, ssim = (frontier.best_peer(results, speedup, metric)[1] for metric in ("psnr", "ssim"))
         yield {
             "subject": f"{title}, {speedup}x",
             "margin": f"{alone.quality.psnr - psnr:+.1f} ({alone.quality.psnr - usual[1]:+.1f})",
-            "with a profile": f"{profiled.quality.psnr - psnr:+.1f}",
             "worst prompt": f"{alone.quality.worst_psnr:.1f}",
             "SSIM / best peer's": f"{alone.quality.ssim:.4f} / {ssim:.4f}",
         }

@@ -1,11 +1,11 @@
 """A threaded HTTP server on one copy of the weights. Each request has its own cache settings and stats.
 
-    DBCACHE_SPEEDUP=2 python examples/server.py --port 8000 --max-error 0.05
+    DBCACHE_SPEEDUP=2 python examples/server.py --port 8000
     curl 127.0.0.1:8000 -d '{"prompt": "a red circle moving left on grass", "cache": {"speedup": 3}}'
     curl 127.0.0.1:8000/metrics
 
 The environment gives the settings, and a request's "cache" changes those that it names. The answer holds the clip
-as a base64 GIF, and the stats. A request whose estimated error is over `--max-error` is redone in full.
+as a base64 GIF, and the stats.
 `--self-test` sends requests at once, checks that each gives what it gives alone, and exits.
 
 It needs `pip install prometheus-client`.
@@ -17,7 +17,6 @@ import copy
 import http.client
 import io
 import json
-import math
 import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
@@ -52,11 +51,7 @@ class Metrics:
         self.requests = Counter("requests", "Denoising loops, by how they ended", ["outcome"], **ours)
         self.blocks = Counter("blocks", "Blocks, by whether they ran", ["fate"], **ours)
         self.notes = Counter("notes", "Notes, by the code that docs/troubleshooting.md lists", ["code"], **ours)
-        self.redone = Counter("redone", "Requests redone in full, as their estimated error was too high", **ours)
         self.seconds = Histogram("loop_seconds", "Wall-clock of a loop", buckets=[2**n for n in range(-2, 11)], **ours)
-        self.error = Histogram(
-            "estimated_error", "Estimated error of a sample", buckets=[2**n for n in range(-10, 1)], **ours
-        )
 
     def record(self, stats: Stats) -> None:
         self.requests.labels("completed" if stats.completed else "failed").inc()
@@ -66,13 +61,11 @@ class Metrics:
             self.notes.labels(code).inc()
         if stats.completed:
             self.seconds.observe(stats.seconds)
-            for error in filter(math.isfinite, stats.estimated_error or ()):
-                self.error.observe(error)
 
 
 class Service:
-    def __init__(self, config: DBCacheConfig, max_error: float | None) -> None:
-        self.config, self.max_error, self.metrics = config, max_error, Metrics()
+    def __init__(self, config: DBCacheConfig) -> None:
+        self.config, self.metrics = config, Metrics()
         self.shared = load_pipeline()
         self.shared.set_progress_bar_config(disable=True)
 
@@ -83,16 +76,7 @@ class Service:
         cache = enable_cache(pipe, self.config, on_request=self.metrics.record)
         with cache.override(**job.cache):
             gif = draw(pipe, job)
-        stats = cache.stats
-        if redone := self._is_too_far(stats):
-            self.metrics.redone.inc()
-            with cache.override(enabled=False):
-                gif = draw(pipe, job)
-        return {"gif": gif, "stats": stats.to_dict(), "redone": redone}
-
-    def _is_too_far(self, stats: Stats) -> bool:
-        """The plain threshold rule gives no estimate. An estimate of NaN is not within any limit."""
-        return self.max_error is not None and not all(error <= self.max_error for error in stats.estimated_error or ())
+        return {"gif": gif, "stats": cache.stats.to_dict()}
 
 
 def draw(pipe: Any, job: Job) -> str:
@@ -158,17 +142,14 @@ def self_test(port: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--port", type=int, default=8000)
-    parser.add_argument("--max-error", type=float, help="the most stats.estimated_error that a request may keep")
     parser.add_argument("--self-test", action="store_true")
     options = parser.parse_args()
-    if options.max_error is not None and not options.max_error >= 0:
-        parser.error(f"--max-error is {options.max_error}, but must be a number from 0")
     try:
         config = DBCacheConfig.from_env()
     except (ValueError, OSError) as error:
         parser.error(str(error))
 
-    with make_server(0 if options.self_test else options.port, Service(config, options.max_error)) as server:
+    with make_server(0 if options.self_test else options.port, Service(config)) as server:
         print(f"listening on http://127.0.0.1:{server.server_port}", flush=True)
         if options.self_test:
             threading.Thread(target=server.serve_forever, daemon=True).start()

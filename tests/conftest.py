@@ -2,6 +2,7 @@ import gc
 import os
 
 import pytest
+from huggingface_hub.constants import HF_HOME
 
 from dbcache.config.profile import Profile
 
@@ -11,6 +12,15 @@ def _no_settings_from_the_shell(monkeypatch):
     for name in list(os.environ):
         if name.startswith(("DBCACHE_", "SGLANG_CACHE_DIT_")):
             monkeypatch.delenv(name)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _trials_in_a_folder_of_their_own(tmp_path_factory):
+    """Hugging Face's folder lies under the same variable, and stays where it is."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", HF_HOME)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 def pytest_collection_finish():

@@ -47,7 +47,7 @@ def run_page(page, **more):
     pipe.set_progress_bar_config(disable=True)
     for expert in (pipe.transformer, pipe.transformer_2):
         del expert.blocks[2:]
-    names = {"pipe": pipe, "prompt": PROMPTS[0], "prompts": PROMPTS[:2], "four_prompts": PROMPTS[:4]}
+    names = {"pipe": pipe, "prompt": PROMPTS[0], "prompts": PROMPTS[:2]}
     names |= {"model": Toy(), "scheduler": Euler(), "x": noise(1, 5, 8), **more}
     for source in snippets(page):
         exec(compile(source, page, "exec"), names)

@@ -93,29 +93,10 @@ def test_the_server_follows_the_environment_and_counts_every_request(monkeypatch
     assert counted["blocks_total skipped"] == stats["blocks_total"] - stats["blocks_run"]
     assert counted["notes_total nothing_skipped"] == 1
     assert counted["loop_seconds_sum"] == pytest.approx(stats["seconds"] + exact["seconds"])
-    assert counted["estimated_error_sum"] == pytest.approx(sum(stats["estimated_error"]))
-    assert counted["redone_total"] == 0
 
 
-def test_the_server_redoes_in_full_the_requests_whose_estimated_error_is_over_the_limit(monkeypatch):
-    with serving(monkeypatch) as send:
-        mild, bold = (send(**JOB, cache={"speedup": speedup}) for speedup in (1.5, 3))
-        full = send(**JOB, cache={"enabled": False})
-    (low,), (high,) = (answer["stats"]["estimated_error"] for answer in (mild, bold))
-    assert low < high
-    with serving(monkeypatch, f"--max-error={(low + high) / 2}") as send:
-        kept, redone = (send(**JOB, cache={"speedup": speedup}) for speedup in (1.5, 3))
-        assert metrics(send)["redone_total"] == 1
-    assert (kept["redone"], redone["redone"]) == (False, True)
-    assert kept["gif"] == mild["gif"] != full["gif"]
-    assert redone["gif"] == full["gif"] != bold["gif"]
-
-
-@pytest.mark.parametrize(
-    ("speedup", "limit", "words"), [("fast", "1", "DBCACHE_SPEEDUP is 'fast'"), ("2", "nan", "--max-error is nan")]
-)
-def test_the_server_does_not_start_on_a_bad_setting(speedup, limit, words, monkeypatch, capsys):
-    monkeypatch.setenv("DBCACHE_SPEEDUP", speedup)
+def test_the_server_does_not_start_on_a_bad_setting(monkeypatch, capsys):
+    monkeypatch.setenv("DBCACHE_SPEEDUP", "fast")
     with pytest.raises(SystemExit, match="2"):
-        output_of("server.py", monkeypatch, capsys, "--port=0", f"--max-error={limit}")
-    assert words in capsys.readouterr().err
+        output_of("server.py", monkeypatch, capsys, "--port=0")
+    assert "DBCACHE_SPEEDUP is 'fast'" in capsys.readouterr().err

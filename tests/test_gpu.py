@@ -159,15 +159,13 @@ def test_only_a_probe_waits_for_the_device_and_only_once(builder, policy, more):
 )
 def test_the_gpu_steers_as_the_cpu_does(builder, config, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    results, decisions, errors = [], [], []
+    results, decisions = [], []
     for pipe, call in (builder(), on_gpu(builder, torch.float32)):
         cache = enable_cache(pipe, config)
         results.append(generate(pipe, call).cpu())
         decisions.append(skips(cache))
-        errors.append(cache.stats.estimated_error)
         assert set(cache.stats.note_codes) <= {"forecast_fell_back"}
     assert decisions[0] == decisions[1] and any(decisions[0])
-    assert errors[1] == pytest.approx(errors[0], rel=0.05)
     torch.testing.assert_close(results[1], results[0], rtol=1e-2, atol=1e-2)
 
 
@@ -175,9 +173,11 @@ def test_the_gpu_steers_as_the_cpu_does(builder, config, monkeypatch):
 def test_a_calibrated_speedup_in_bf16_is_close_and_waits_only_after_the_last_step(builder):
     pipe, call = on_gpu(builder)
     expected = generate(pipe, call).float()
-    cache = enable_cache(pipe, DBCacheConfig(speedup=2, profile=dbcache.calibrate(pipe, [call])))
-    assert waits_by_step(pipe, call)[1] == [0] * (STEPS - 1) + [1]  # for the estimated error
-    assert any(skips(cache)) and cache.stats.estimated_error
+    cache = enable_cache(
+        pipe, DBCacheConfig(speedup=2, profile=dbcache.calibrate(pipe, [call | {"latents": None}] * 4, speedups=[2]))
+    )
+    assert waits_by_step(pipe, call)[1] == [0] * (STEPS - 1) + [1]
+    assert any(skips(cache))
     assert (generate(pipe, call).float() - expected).norm() < 0.05 * expected.norm()
 
 

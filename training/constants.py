@@ -11,7 +11,7 @@ import functools
 import multiprocessing
 import re
 from pathlib import Path
-from statistics import fmean, median
+from statistics import fmean
 
 import torch
 
@@ -53,14 +53,13 @@ def load(build, *arguments):
 
 
 def run(values, case):
-    """A case is a subject and a number of calls. Returns its PSNR, and each sample's true error over the estimate."""
+    """The PSNR of a case, which is a subject and a number of calls."""
     (*subject, calls), constants.CONSTANTS = case, values
     pipe, generate, psnr, reference, steps = load(*subject)
-    cache = enable_cache(pipe, speedup=steps / calls)
+    enable_cache(pipe, speedup=steps / calls)
     result = generate()
     disable_cache(pipe)
-    true = (result - reference).flatten(1).norm(dim=1) / reference.flatten(1).norm(dim=1)
-    return float(psnr(result, reference).mean()), (true / torch.tensor(cache.stats.estimated_error)).tolist()
+    return float(psnr(result, reference).mean())
 
 
 REPLICAS = [
@@ -95,7 +94,7 @@ STAGES = {
 def descend(values, names, cases, run_all):
     @functools.cache
     def score(values):
-        scores = [psnr for psnr, _ in run_all(values, cases)]
+        scores = run_all(values, cases)
         return fmean(min(psnr, CLOSE_ENOUGH) + max(psnr - CLOSE_ENOUGH, 0) / 4 for psnr in scores), scores
 
     for name in names:
@@ -120,7 +119,7 @@ def write(values):
 
 
 def main():
-    order = ["small", "large", "experts", "forecast", "clipping", "noise", "error"]
+    order = ["small", "large", "experts", "forecast", "clipping", "noise"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--stage", action="append", choices=order)
     stages, values = parser.parse_args().stage or order, constants.CONSTANTS
@@ -130,13 +129,7 @@ def main():
             return pool.map(functools.partial(run, values), cases, chunksize=1)
 
         for stage in stages:
-            if stage == "large":
-                values = plans.fit(values)
-            elif stage == "error":  # right for the median sample of the replicas
-                ratios = [ratio for _, each in run_all(values, REPLICAS) for ratio in each]
-                values = scaled(values, "error_scale", median(ratios))
-            else:
-                values = descend(values, *STAGES[stage], run_all)
+            values = plans.fit(values) if stage == "large" else descend(values, *STAGES[stage], run_all)
             write(values)
 
 

@@ -37,7 +37,9 @@ class LinearSolver:
     def path(self) -> Path:
         """With no weights of its own, it is taken for Euler's method, and what else it does for a change of x."""
         euler = replace(Path.euler(np.append(self.sigma, 0)), blur=np.abs(self.from_output))
-        return replace(euler, clips=not self.stochastic) if self.weight is None else replace(euler, weight=self.weight)
+        if self.weight is None:
+            return replace(euler, clips=not self.stochastic, adds_noise=self.stochastic)
+        return replace(euler, weight=self.weight)
 
 
 def measure_solver(schedule: Schedule, options: Mapping[str, Any] = {}) -> LinearSolver | None:

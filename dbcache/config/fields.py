@@ -87,7 +87,17 @@ def rule_settings(settings: Settings) -> list[str]:
 
 def chooses_a_rule(settings: Settings) -> bool:
     steps = any(settings[name].value is not None for name in settings.keys() & STEP_CACHE)
-    return steps or any(name.removeprefix(SECONDARY) in (*RULE, "payback", FOR_THRESHOLD) for name in settings)
+    return steps or _for_threshold(settings) or floor_speedup(settings) is not None
+
+
+def floor_speedup(settings: Settings) -> float | None:
+    """The speedup at which the profile held its floor, if nothing else chooses a rule."""
+    profile, *steps = (settings[name].value if name in settings else None for name in ("profile", *STEP_CACHE))
+    return None if not (profile and profile.floor) or any(steps) or _for_threshold(settings) else profile.floor.speedup
+
+
+def _for_threshold(settings: Settings) -> bool:
+    return any(name.removeprefix(SECONDARY) in (*RULE, "payback", FOR_THRESHOLD) for name in settings)
 
 
 def check_together(settings: Settings) -> None:
@@ -100,9 +110,12 @@ def check_together(settings: Settings) -> None:
             f"{', '.join(settings[name].origin for name in clashes)}. Choose one way: a speedup plans the steps "
             "itself, for a known latency; a plan pins them; the threshold rule and masks decide as you tune them"
         )
-    if values.get("profile") is not None and not step_settings:
-        raise ValueError(f"{settings['profile'].origin} needs a speedup beside it, such as speedup=3")
-    if values.get("min_steps") and values.get("speedup") is None and chooses_a_rule(settings):
+    if values.get("profile") is not None and not step_settings and floor_speedup(settings) is None:
+        raise ValueError(
+            f"{settings['profile'].origin} needs a speedup beside it, such as speedup=3. Only a profile that was "
+            "calibrated with a floor stands alone, and the threshold rule takes none"
+        )
+    if values.get("min_steps") and values.get("speedup") is None and (step_settings or _for_threshold(settings)):
         raise ValueError(f"{settings['min_steps'].origin} limits a speedup: give one beside it, or remove it")
     for expert in ("", SECONDARY):
         own = {name: values.get(expert + name, values.get(name)) for name in RULE}

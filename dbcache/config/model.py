@@ -18,6 +18,7 @@ from dbcache.config.fields import (
     Settings,
     check_together,
     chooses_a_rule,
+    floor_speedup,
     rule_settings,
 )
 from dbcache.config.files import read_file
@@ -54,6 +55,8 @@ class DBCacheConfig(Fields):
         if chosen := [name for name in STEP_CACHE if name in new and new[name].value is not None]:
             stays = ["warmup", "min_steps"] if self.speedup is not None and chosen == ["speedup"] else []
             dropped += [name for name in (*rule_settings(kept), *STEP_CACHE, "min_steps") if name not in stays]
+        elif floor_speedup(new):
+            dropped += [*rule_settings(kept), FOR_THRESHOLD, "payback"]
         elif rule_settings(new) or any(name in new and getattr(self, name) is not None for name in STEP_CACHE):
             dropped += [*STEP_CACHE, "min_steps", "profile", *(["warmup"] if self.skips_steps else [])]
         return self._from_settings(Settings({name: kept[name] for name in kept if name not in dropped} | new))
@@ -73,6 +76,11 @@ class DBCacheConfig(Fields):
     def rule_was_chosen(self) -> bool:
         """False for the mild default, which gives way to any other settings."""
         return chooses_a_rule(self._settings())
+
+    @property
+    def follows_floor(self) -> bool:
+        """Whether the speedup is the profile's: the fastest that held its floor."""
+        return self.profile is not None and not self.plan and "speedup" not in self.model_fields_set
 
     @property
     def forced_steps(self) -> int:
@@ -138,6 +146,9 @@ class DBCacheConfig(Fields):
         if not chooses_a_rule(settings):  # past `model_fields_set`, since nobody gave these
             config.model_fields_set.difference_update(STEP_CACHE)
             config.__dict__.update({name: value for name, value in MILD.items() if name not in config.model_fields_set})
+        if speedup := floor_speedup(settings):
+            config.model_fields_set.difference_update(STEP_CACHE)
+            config.__dict__["speedup"] = speedup
         if config.profile is not None and isinstance(path := settings["profile"].given, str | os.PathLike):
             config._profile_path = unquote(os.fspath(path))
         if config.secondary:
@@ -150,6 +161,8 @@ class DBCacheConfig(Fields):
         unused = [name for name in RULE if self.skips_steps and not (name == "warmup" and self.forced_steps)]
         unused += [name for name in ("plan", "min_steps") if not getattr(self, name)]
         values = {name: value for name, value in dump(self).items() if name not in unused}
+        if self.follows_floor:
+            return {name: value for name, value in values.items() if name not in ("speedup", "payback")}
         if (info.exclude_defaults or info.exclude_unset) and (self.rule_was_chosen or not self.min_steps):
             rule = "plan" if self.plan else "speedup" if self.speedup else "threshold"
             values.setdefault(rule, getattr(self, rule))  # or it would load as the default rule
@@ -164,7 +177,7 @@ class DBCacheConfig(Fields):
 
     def _values(self) -> tuple[Any, ...]:
         values = (value for name, value in self if name != "profile" and not (name == "warmup" and self.skips_steps))
-        return *values, self.forced_steps
+        return *values, self.forced_steps, self.follows_floor
 
 
 def overridden(config: DBCacheConfig, changes: Mapping[str, Any]) -> DBCacheConfig:
@@ -182,7 +195,7 @@ def overridden(config: DBCacheConfig, changes: Mapping[str, Any]) -> DBCacheConf
 def plain_values(config: DBCacheConfig) -> dict[str, Any]:
     """The settings that apply, ready for JSON. A profile is named, not spelled out."""
     profile = config.profile and (config._profile_path or repr(config.profile))
-    return config.model_dump(mode="json", exclude={"profile"}) | {"profile": profile}
+    return config.model_dump(mode="json", exclude={"profile"}) | {"speedup": config.speedup, "profile": profile}
 
 
 class _ReadOnly(dict[str, Any]):

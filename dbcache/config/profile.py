@@ -2,12 +2,14 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Final, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_serializer, model_validator
+from pydantic import Field, ValidationError, model_serializer, model_validator
 
+from dbcache.config.findings import Held, Record, Tuning
 from dbcache.config.textfile import read_text
 from dbcache.files import whole
 
@@ -22,16 +24,12 @@ _OWN_KEYS = {
     1: ("gram", "blend", "search"),
     2: ("gram", "blend", "search", "response"),
     3: ("size", "guided", "guidance", "later", "gain", "error_scale", "error_power"),
+    4: ("size", "guided", "guidance", "solver", "weights", "tunings", "floor"),
 }
+VERSION: Final = 4
 
 
-class _Record(BaseModel):
-    model_config = ConfigDict(
-        frozen=True, extra="forbid", allow_inf_nan=False, hide_input_in_errors=True, protected_namespaces=()
-    )
-
-
-class Identity(_Record):
+class Identity(Record):
     """Tells one expert from another model's, and still knows it in another dtype, quantized, or with a LoRA."""
 
     model_class: str
@@ -49,7 +47,7 @@ class Identity(_Record):
         return math.dist(self.biases, other.biases) <= 0.25 * math.hypot(*self.biases)
 
 
-class MeasuredResponse(_Record):
+class MeasuredResponse(Record):
     """Of version 2."""
 
     follows: Numbers
@@ -57,26 +55,52 @@ class MeasuredResponse(_Record):
     growth: float = Field(ge=0, le=100)
 
 
-class Profile(_Record):
-    """Made by `dbcache.calibrate`, and used as `DBCacheConfig(speedup=4, profile=...)`."""
+class Conditions(Record):
+    """What a request has in common with those that a profile was measured on."""
 
-    version: Literal[1, 2, 3] = 1
-    experts: Annotated[tuple[tuple[str, Identity], ...], Field(fail_fast=True)]
     scheduler: str
     levels: Numbers  # each step's sigma
     switch: int | None  # the second expert's first step
-    # Versions 1 and 2 were measured for another forecaster. These are kept as they were, and are not used.
+    size: int = Field(default=1, ge=1)  # the values in one sample's latent
+    guided: bool = False  # whether a step has more than one guidance branch
+    guidance: Annotated[tuple[tuple[str, float], ...], Field(fail_fast=True)] = ()  # the scales, where they are known
+    solver: Literal["linear", "clips", "adds noise"] = "linear"
+    weights: Numbers = ()  # of each step's v in the result. They tell one solver from another, whatever its name
+
+    def differences(self, other: "Conditions") -> list[str]:
+        """How another request differs, in words. Another aspect ratio changes the size and the levels a little."""
+        found = []
+        if len(self.levels) != len(other.levels):
+            found.append(f"{len(self.levels)} steps, not {len(other.levels)}")
+        elif not _near(self.levels, other.levels, 0.01) or self.switch != other.switch:
+            found.append("other noise levels, or another switch of experts")
+        elif self.solver != other.solver or not _near(self.weights, other.weights, 0.05 / len(self.levels)):
+            found.append(f"another solver ({self.scheduler})")
+        if self.guided != other.guided:
+            found.append("guidance in several branches" if self.guided else "no guidance branches")
+        elif other.guidance and dict(self.guidance) != dict(other.guidance):
+            own, theirs = (" and ".join(f"{name} {scale:g}" for name, scale in each.guidance) for each in (self, other))
+            found.append(f"{own or 'no known guidance scale'}, not {theirs}")
+        if not 0.9 <= other.size / self.size <= 1.1:
+            found.append(f"a latent size of {self.size:,} values, not {other.size:,}")
+        return found
+
+
+class Profile(Conditions):
+    """Made by `dbcache.calibrate`, and used as `enable_cache(pipe, speedup=4, profile=...)`."""
+
+    version: Literal[1, 2, 3, 4] = 1
+    experts: Annotated[tuple[tuple[str, Identity], ...], Field(fail_fast=True)]
+    tunings: Annotated[tuple[Tuning, ...], Field(fail_fast=True)] = ()
+    floor: Held | None = None
+    # Versions 1 to 3 were measured for another forecaster. These are kept as they were, and are not used.
     gram: Annotated[tuple[Numbers, ...], Field(fail_fast=True)] = ()
     blend: float = Field(default=0.5, ge=0)
     search: bool = True
     response: MeasuredResponse | None = None
-    # Version 3:
-    size: int = Field(default=1, ge=1)  # the values in one sample's latent
-    guided: bool = False  # whether a step has more than one guidance branch
-    guidance: Annotated[tuple[tuple[str, float], ...], Field(fail_fast=True)] = ()  # the scales, by argument
-    later: float = Field(default=1, ge=1e-3, le=1e3)  # a factor on the onset, which moves the computed steps
-    gain: float = 0  # of that in dB, on the calls that did not choose it
-    error_scale: float = Field(default=1, gt=0)  # estimated_error = error_scale * (the plain estimate) ** error_power
+    later: float = Field(default=1, ge=1e-3, le=1e3)
+    gain: float = 0
+    error_scale: float = Field(default=1, gt=0)
     error_power: float = Field(default=1, gt=0, le=4)
 
     @classmethod
@@ -84,7 +108,7 @@ class Profile(_Record):
         text = read_text(path, MAX_BYTES)
         try:
             data = json.loads(text, object_pairs_hook=_few_keys)
-            if isinstance(data, dict) and isinstance(version := data.get("version"), int) and version > 3:
+            if isinstance(data, dict) and isinstance(version := data.get("version"), int) and version > VERSION:
                 raise ValueError(f"{path} is a profile of version {version}, from a newer dbcache: upgrade dbcache")
             return cls.model_validate(data)
         except ValidationError as error:
@@ -105,33 +129,11 @@ class Profile(_Record):
             other = "has other weights" if str(found) in known else f"is a {found}"
             raise ValueError(f"the profile was made for a {known}, but {name} {other}. Calibrate this model")
 
-    def is_far_from(self, levels: Sequence[float]) -> bool:
-        """Far is under half or over twice the steps, or a noise level that is 0.1 off at the same point of the run."""
-        if not len(self.levels) / 2 <= len(levels) <= len(self.levels) * 2:
-            return True
-        ours = (*self.levels, 0.0)
-        for step, level in enumerate(levels):
-            index, part = divmod(step * len(self.levels) / len(levels), 1)
-            if abs(level - (1 - part) * ours[int(index)] - part * ours[int(index) + 1]) > 0.1:
-                return True
-        return False
-
-    def differences(self, size: int, guided: bool, guidance: Mapping[str, float]) -> list[str]:
-        """How a request differs from the calibration, in words. A size within a quarter counts as the same."""
-        own = dict(self.guidance)
-        found = [f"{name} {own[name]:g}, not {now:g}" for name, now in guidance.items() if own.get(name, now) != now]
-        if guided != self.guided:
-            found.append("guidance in several branches" if self.guided else "no guidance branches")
-        if not 0.8 <= size / self.size <= 1.25:
-            found.append(f"a latent size of {self.size:,} values, not {size:,}")
-        return found
-
     @property
     def finding(self) -> str:
-        """What calibration gained, in words."""
-        if self.later == 1:
-            return "no other plan was clearly better on the calls that did not choose it, so the default plan stays"
-        return f"the profile's plan gained {self.gain:.1f} dB over the default, on the calls that did not choose it"
+        """What calibration found, in words: a line for each speedup, and the floor."""
+        found = [*sorted(self.tunings, key=lambda each: each.speedup), *filter(None, [self.floor])]
+        return "\n".join(map(str, found)) or "nothing was measured that steers: the default plan stays"
 
     def __repr__(self) -> str:
         return f"<Profile of {self.experts[0][1]}, {len(self.levels)} steps of {self.scheduler}>"
@@ -152,11 +154,33 @@ class Profile(_Record):
             raise ValueError(f"gram must have {steps + 1} rows and columns")
         if (self.response is not None) != (self.version == 2):
             raise ValueError("version 2 has a response, and the others have none")
-        if self.version < 3 and self.model_fields_set & set(_OWN_KEYS[3]):
-            raise ValueError(f"version {self.version} has keys of version 3")
+        newer = {key for version, keys in _OWN_KEYS.items() if version > max(self.version, 2) for key in keys}
+        if self.model_fields_set & newer - set(_OWN_KEYS[self.version]):
+            raise ValueError(f"version {self.version} has keys of a later version")
+        if self.version == VERSION and len(self.weights) != steps:
+            raise ValueError(f"it must have {steps} weights")
+        for plan in filter(None, (tuning.plan for tuning in self.tunings)):
+            if len(plan) != steps or plan[self.switch or 0] != "1":
+                raise ValueError(f"a plan must have {steps} digits, and compute each expert's first step")
         if self.response and {len(self.response.follows), len(self.response.scatters)} != {steps}:
             raise ValueError(f"the response must have {steps} values in follows and in scatters")
         return self
+
+
+def check_replaceable(path: Path, origin: str) -> None:
+    """Before a calibration that will write to `path`: only a profile may lie there."""
+    if path.is_dir():
+        raise ValueError(f"{origin} {path} is a folder: name a file, such as {path / 'profile.json'}")
+    if not path.exists() or (path.is_file() and not path.stat().st_size):
+        return
+    with suppress(ValueError):
+        if path.is_file() and Profile.load(path):
+            return
+    raise ValueError(f"{origin} {path} holds something other than a profile: name another file")
+
+
+def _near(values: Numbers, others: Numbers, tolerance: float) -> bool:
+    return all(abs(one - other) <= tolerance for one, other in zip(values, others, strict=True))
 
 
 def _few_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

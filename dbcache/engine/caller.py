@@ -6,17 +6,17 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dbcache.hooks import Handler
+from dbcache.stepcache.tape import Tape
 
 if TYPE_CHECKING:
     from dbcache.engine.installation import Installation
-    from dbcache.engine.request import Observer
     from dbcache.engine.session import Session
 
 
 class Caller(NamedTuple):
     sessions: tuple["Session", ...] = ()  # the latest first; a closed one stays for its stats
     overrides: tuple[tuple["Installation", dict[str, Any]], ...] = ()
-    observer: "Observer | None" = None  # calibration
+    tape: Tape | None = None  # during a trial of calibration
     branch: str | None = None  # the name that the pipeline gave to `cache_context`
     on_block: Handler | None = None  # during a model call under the block cache
 

@@ -32,8 +32,8 @@ class Installation:
     def config_in_force(self) -> DBCacheConfig:
         """For the caller's next request."""
         current, config = caller.current(), self.config
-        if current.observer is not None:
-            return current.observer.config
+        if current.tape is not None:
+            return current.tape.config
         for installation, changes in current.overrides:
             if installation is self:
                 config = overridden(config, changes)

@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -27,20 +27,13 @@ from dbcache.hooks import Args, Kwargs, Method
 from dbcache.stats import Decision, Note, Reason, Stats, Verdict, logger
 from dbcache.stepcache.cache import StepCache
 from dbcache.stepcache.corrector import Corrector
+from dbcache.stepcache.steering import Steering
 
 # More calls than this in one step are steps that we fail to see, and each would hold tensors of its own.
 MAX_BRANCHES = 16
 _NOT_FINITE = Note(
     "probe_not_finite", "the probe saw NaN or infinity, or a residual of zero, so those steps were computed"
 )
-
-
-class Observer(Protocol):
-    """Watches requests, which run with its settings."""
-
-    config: DBCacheConfig
-
-    def after_step(self, corrector: Corrector, step: int, result: Any) -> None: ...
 
 
 class Request:
@@ -56,7 +49,7 @@ class Request:
     ) -> None:
         """A `standing` request has no block of code around it, to tell its calls from others."""
         self.schedule, self.clock, self.stats = schedule, Clock(), Stats(schedule.steps, config=plain_values(config))
-        self._experts, self._ranks, self._observer = experts, ranks, caller.current().observer
+        self._experts, self._ranks, self._tape = experts, ranks, caller.current().tape
         self._began = time.perf_counter()
         self._expert: Expert | None = None  # of the latest step's first call
         self._skipped: dict[int, bool] = {}  # for each step, whether any of its calls was
@@ -70,7 +63,8 @@ class Request:
             facts["the second expert's first step"] = schedule.switch()
         try:
             if config.enabled and (config.skips_steps or config.payback):
-                self.corrector = Corrector(schedule, config, self._skipped, ranks, self.note)
+                steering = Steering(config, schedule.steps, self.note, self._tape)
+                self.corrector = Corrector(schedule, steering, self._skipped, ranks, self.note)
             if self.corrector is not None and config.skips_steps:
                 self._cache = StepCache(config, experts.values(), self.corrector, ranks, self._record, self.note)
             elif config.enabled:
@@ -134,17 +128,14 @@ class Request:
             # Some loops step one sample's tokens, and add the batch's axis for the model alone.
             only_tokens = torch.is_tensor(sample) and sample.ndim == 2 and 0 < self._branch_rows < len(sample)
             corrector.batched = not only_tokens
-        result = corrector.step(method, args, kwargs)
-        if self._observer is not None:
-            self._observer.after_step(corrector, self.clock.step, result)
-        return result
+        return corrector.step(method, args, kwargs)
 
     def note(self, note: Note) -> None:
         """Say something in the stats and the log, once."""
         if note.code not in self.stats.note_codes:
             self.stats.note_codes.append(note.code)
             self.stats.notes.append(note.text)
-            if self._ranks.logs and self._observer is None:  # calibration's trials are not the user's requests
+            if self._ranks.logs and self._tape is None:  # calibration's trials are not the user's requests
                 logger.log(logging.WARNING if note.warns else logging.INFO, note.text)
 
     def close(self) -> None:
@@ -152,7 +143,7 @@ class Request:
         cache, self._cache, self._trail = self._cache, None, None
         self._block_hooks.close()
         if self.corrector is not None:
-            self.stats.estimated_error = self.corrector.estimated_error
+            self.stats.estimated_error = self.corrector.steering.estimated_error
             self.corrector.close()
         self.stats.completed = self._answered == self.schedule.steps - 1
         self.stats.seconds = time.perf_counter() - self._began

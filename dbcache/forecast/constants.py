@@ -19,7 +19,6 @@ class Constants(NamedTuple):
     top_speed: float = 1.4  # of v on the clock, relative to its size, at which the trust is halved
     follows: float = 0.6  # how far a smooth model's x0 follows a shift of x
     follows_noise: float = 0.68  # the same, for the noise that a scheduler adds
-    error_scale: float = 1.0  # from the summed misses to the estimated error
 
 
 CONSTANTS = Constants()

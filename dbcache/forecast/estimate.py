@@ -10,9 +10,8 @@ from dbcache.forecast.table import Gap
 
 
 def estimate_error(prior: Prior, misses: Mapping[Gap, Array]) -> Array:
-    """|result - uncached| for each row. The last gap, which has no computed end, has the miss before it."""
+    """|result - uncached| for each row, up to a factor. The last gap, with no computed end, has the miss before it."""
     tau, span = prior.tau, -np.diff(prior.path.sigma)
     rates = [(a, b, miss / (tau[b] - tau[a])) for (a, b), miss in misses.items()]
     rates.append((rates[-1][1], len(span), rates[-1][2]))
-    summed = sum(rate * (span[a:b] @ (tau[a:b] - tau[a])) for a, b, rate in rates)
-    return np.asarray(prior.constants.error_scale * summed)
+    return np.asarray(sum(rate * (span[a:b] @ (tau[a:b] - tau[a])) for a, b, rate in rates))

@@ -5,11 +5,12 @@ Tensors have a row for each sample. Whatever adapts does so for each row, and ne
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from dbcache.forecast import constants
-from dbcache.forecast.path import Array
 from dbcache.forecast.table import Gap, Payback, Table
 
 Dot = Callable[[Tensor, Tensor], Tensor]
@@ -25,7 +26,7 @@ class Forecaster:
 
     def __init__(self, table: Table, v: Tensor, dot: Dot = dot) -> None:
         """Starts from the first step's v. Where a row is sharded, `dot` adds up over the shards."""
-        self.table, self.v, self._dot = table, v, dot
+        self.table, self.v, self.dot = table, v, dot
         self.misses: dict[Gap, Tensor] = {}  # of the forecast, at each gap's end
         self._last, self._anchored = 0, True  # `v` is that of the last computed step, and nothing has changed since
         self._gaps, self._moves = list[Gap](), list[Tensor]()
@@ -54,8 +55,8 @@ class Forecaster:
         gap, move, shift = (self._last, step), v - self.v, None
         if self._anchored:
             miss = v - self.predict(step)
-            self.misses[gap] = self._dot(miss, miss).sqrt()
-            self._trust = share * trust(move, self._moves[-1:], v, self.table.top_move(gap), self._dot)
+            self.misses[gap] = self.dot(miss, miss).sqrt()
+            self._trust = share * trust(move, self._moves[-1:], v, self.table.top_move(gap), self.dot)
             self._gaps, self._moves = [*self._gaps, gap][-MOVES:], [*self._moves, share * move][-MOVES:]
         if step > self._last + 1 and self._anchored:
             shift, pull = pay_back(self._moves, self._fed, self.table.payback(self._gaps), self._trust)
@@ -66,6 +67,12 @@ class Forecaster:
         self.v, self._last, self._anchored = v, step, True
         self._fed.zero_()
         return shift
+
+    def terms(self, x: Tensor, payback: Tensor | None) -> list[Tensor]:
+        """(8) Those of a measured shift, at the step that has just been computed."""
+        zero = self._fed  # no gap is open
+        earlier, move = [zero, zero, *self._moves][-2:]
+        return [x, self.v, move, earlier, self._trust * move, zero if payback is None else payback]
 
     def jump(self, step: int, v: Tensor) -> None:
         """From `step` on, v is another function: nothing is interpolated or extrapolated across that."""
@@ -93,8 +100,8 @@ def pay_back(moves: Sequence[Tensor], fed: Tensor, payback: Payback, trust: Tens
     return shift, dv_dx * shift
 
 
-def mix(moves: Sequence[Tensor], weights: Array) -> Tensor:
-    first, *others = zip(moves, weights.tolist(), strict=True)
+def mix(moves: Sequence[Tensor], weights: ArrayLike) -> Tensor:
+    first, *others = zip(moves, np.asarray(weights).tolist(), strict=True)
     total: Tensor = first[0] * first[1]
     for move, weight in others:
         total.add_(move, alpha=weight)

@@ -17,6 +17,7 @@ class Path:
     blur: Array  # by how much each step's v magnifies an error of the model's output
     switch: int | None = None  # the second expert's first step
     clips: bool = False  # whether the solver clips or thresholds x0
+    adds_noise: bool = False
 
     @classmethod
     def euler(cls, sigmas: ArrayLike) -> Self:

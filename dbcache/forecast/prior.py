@@ -14,11 +14,11 @@ SMALL_LATENT, LARGE_LATENT = 9 * 32 * 32, 16 * 128 * 128  # in values: the bundl
 class Prior:
     """The default `Table`."""
 
-    def __init__(self, path: Path, size: int = LARGE_LATENT, later: float = 1) -> None:
-        """A larger latent shows its layout through more noise, and so settles it sooner. `later` delays that."""
-        self.path, self.constants = path, (c := constants.CONSTANTS)
+    def __init__(self, path: Path, size: int = LARGE_LATENT) -> None:
+        """A larger latent shows its layout through more noise, and so settles it sooner."""
+        self.path, self.size, self.constants = path, size, (c := constants.CONSTANTS)
         large = float(np.interp(np.log(max(size, 1)), np.log([SMALL_LATENT, LARGE_LATENT]), [0, 1]))
-        self.onset = later * c.small_onset ** (1 - large) * c.large_onset**large
+        self.onset = c.small_onset ** (1 - large) * c.large_onset**large
         self.onset *= c.clipped_onset if path.clips else 1
         self.growth = c.small_growth ** (1 - large) * c.large_growth**large
         # (1) The clock. Each step adds a little, since a schedule's authors put steps where their model needs them.

@@ -1,4 +1,4 @@
-"""The coefficients that a forecaster asks for. They may be assumed, as the `Prior`'s are, or measured."""
+"""The coefficients that a forecaster asks for. The `Prior` assumes them, and a profile adds a measured shift."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol

@@ -10,8 +10,10 @@ from typing import TypeVar
 import dbcache
 from dbcache.config import DBCacheConfig
 from dbcache.config.model import overridden
+from dbcache.config.profile import check_replaceable
 from dbcache.config.values import unquote
 from dbcache.config.variables import CALIBRATE, OURS
+from dbcache.files import keep_copy
 
 T = TypeVar("T")
 
@@ -67,6 +69,7 @@ class Service:
     def __init__(self, log: Callable[[str], None]) -> None:
         self._log = log
         self._profile_path = _profile_path(own_variables())
+        self._written: dbcache.Profile | None = None
         self._calibrations: dict[dbcache.Cache, dbcache.Calibration] = {}
 
     @property
@@ -92,10 +95,15 @@ class Service:
             latest[:] = [generate()]
 
         if cache not in self._calibrations:
-            self._calibrations[cache] = dbcache.Calibration(cache)
+            speedup = cache.config.speedup if cache.config.rule_was_chosen else None
+            self._calibrations[cache] = dbcache.Calibration(cache, [speedup] if speedup and speedup > 1 else None)
         profile = self._calibrations[cache].add(generate_again)
-        profile.save(self._profile_path)
-        self._log(f"dbcache: calibrated on this request, and wrote {self._profile_path}")
+        if cache._installation.target.ranks().logs:
+            if self._written is None and self._profile_path.exists():
+                self._log(f"dbcache: {self._profile_path} is kept as {keep_copy(self._profile_path).name}")
+            profile.save(self._profile_path)
+        self._written = profile
+        self._log(f"dbcache: calibrated on this request, and wrote {self._profile_path}: {profile.finding}")
         return latest[0]
 
 
@@ -105,6 +113,7 @@ def _profile_path(variables: Mapping[str, str]) -> Path | None:
     path = Path(unquote(variables[CALIBRATE])).expanduser().absolute()
     if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
         raise ValueError(f"{CALIBRATE} is {variables[CALIBRATE]!r}, but must name a file in a folder that is writable")
+    check_replaceable(path, CALIBRATE)
     return path
 
 

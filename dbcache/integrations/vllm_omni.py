@@ -185,6 +185,7 @@ class _CachedForward:
             self._diffuse = getattr(pipeline, "diffuse", self._forward)
             if not {"timesteps", "boundary_timestep"} <= set(inspect.signature(self._diffuse).parameters):
                 raise ValueError(f"dbcache cannot tell where {type(pipeline).__name__} changes experts: {_GO_WITHOUT}")
+        self._guidance: float = 0  # the scale that the present request gave
         self._service.announce(config)
 
     def __call__(self, batch: Any) -> Any:
@@ -198,7 +199,8 @@ class _CachedForward:
             raise ValueError("dbcache: a request cannot give a profile. Set DBCACHE_PROFILE on the server")
         config = common.lay_over(self._config, DBCacheConfig.model_validate(asked[0]))
         self._enable(config)
-        steps = batch.sampling_params_list[0].num_inference_steps
+        params = batch.sampling_params_list[0]
+        steps, self._guidance = params.num_inference_steps, params.guidance_scale_provided and params.guidance_scale
         if self._for_cache_dit and steps and _suits_cache_dit(config) and not self._service.calibrates:
             return self._generate_on_cache_dits_clock(batch, steps)
         noise = [(generator, generator.get_state()) for generator in _generators(batch)]
@@ -272,10 +274,10 @@ class _CachedForward:
 
     @contextmanager
     def _request(self, steps: Sequence[int], boundary: float | None) -> Iterator[None]:
-        guided = _groups()[2].size() > 1  # other branches run on other ranks
+        guidance = self._guidance or _groups()[2].size() > 1  # other branches run on other ranks
         with (
             self._cache.override(**(fit_to_experts(self._cache.config, steps) if steps else {})),
-            self._cache.request(scheduler=lambda: self._pipeline.scheduler, boundary=boundary, guidance=guided),
+            self._cache.request(scheduler=lambda: self._pipeline.scheduler, boundary=boundary, guidance=guidance),
         ):
             yield
 

@@ -10,13 +10,11 @@ from dbcache.adapters.distributed import SyncGroup
 from dbcache.adapters.experts import Call, Expert, Record
 from dbcache.adapters.tensors import map_tensors, tensors_of
 from dbcache.config import DBCacheConfig
-from dbcache.forecast.plan import best_plan
 from dbcache.hooks import Method
 from dbcache.masks import fit_mask
 from dbcache.stats import Note, Reason, Verdict
 from dbcache.stepcache.corrector import Corrector
 
-FEWEST_STEPS = 3  # with fewer, the picture is poor even from a distilled model
 _CAUSES = {
     Reason.FIRST: "each expert's first step computes",
     Reason.NEW_INPUT: "a call with an input of another shape computes",
@@ -37,7 +35,6 @@ class StepCache:
     ) -> None:
         self._corrector, self._ranks, self._record, self._note = corrector, ranks, record, note
         steps = corrector.schedule.steps
-        self._speedup = config.speedup and max(min(config.speedup, steps / max(config.min_steps, 1e-9)), 1)
         self._warmup = config.forced_steps
         self._outputs: dict[tuple[str, str], tuple[object, Any]] = {}  # by expert and branch: signature, output
         self._computed: list[int] = []
@@ -47,12 +44,10 @@ class StepCache:
         self._made_for: object = None  # the path of the present plan
         pinned = fit_mask(config.plan, steps, corrector.schedule.order, "plan")
         self._plan = [step for step, computes in enumerate(pinned) if computes] or [0]  # the rest follows step 0
-        if self._speedup != config.speedup and steps <= config.min_steps:
-            text = f"nothing is skipped in a run of at most min_steps={config.min_steps} steps, as a distilled model's"
-            note(Note("few_steps", f"{text}. To skip some of them, give a speedup, such as speedup=1.33"))
-        elif self._speedup and steps / self._speedup + 1e-9 < min(FEWEST_STEPS, steps):
-            text = f"{steps} steps cannot bear speedup={self._speedup:g}: expect a poor picture"
-            note(Note("too_few_steps", f"{text} from fewer than {FEWEST_STEPS} computed steps"))
+
+    @property
+    def _speedup(self) -> float | None:
+        return self._corrector.steering.speedup
 
     @property
     def nbytes(self) -> int:
@@ -132,5 +127,5 @@ class StepCache:
             required.append(steps - 1)  # no forecast mends the error of a skipped last step
         if corrector.schedule.order == 2:
             required += [steps - 1, steps - 2]  # Heun's last correction is a large one
-        plan = best_plan(corrector.prior, self._computed[-1], step, count, required)
+        plan = corrector.steering.plan(corrector.prior, self._computed[-1], step, count, required)
         self._plan, self._made_for = next(iter(self._ranks.gather(plan).values())), path  # ranks may differ in size

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,48 +14,39 @@ from dbcache.adapters import solver
 from dbcache.adapters.distributed import SyncGroup
 from dbcache.adapters.schedulers import Schedule
 from dbcache.adapters.solver import LinearSolver
-from dbcache.config import DBCacheConfig, Profile
-from dbcache.config.profile import MAX_STEPS
 from dbcache.forecast import constants
-from dbcache.forecast.estimate import estimate_error
 from dbcache.forecast.forecaster import Forecaster, dot
 from dbcache.forecast.path import Path
 from dbcache.forecast.prior import Prior
 from dbcache.hooks import Args, Kwargs, Method
 from dbcache.stats import Note
 from dbcache.stepcache.guard import Guard
+from dbcache.stepcache.steering import Steering
 
 _UNKNOWN = "no known scheduler steps this loop, so skipped steps are plain reuse, with no payback"
 _UNFORESEEN = "the loop uses a scheduler in an unforeseen way, so its remaining skipped steps are plain reuse"
 _NONLINEAR = "the scheduler adds noise or clips, so the threshold rule's errors are not paid back"
 _FELL_BACK = "the pipeline changed its outputs or latents at some skipped steps, which took its own outputs"
-_DISTANT = "the profile is from a schedule far from this one, so the picture may suffer: calibrate on this one"
-_OUTDATED = "the profile is of an earlier version, which names the model but no longer steers: calibrate again"
 
 
 class Corrector:
     def __init__(
         self,
         schedule: Schedule,
-        config: DBCacheConfig,
+        steering: Steering,
         skipped: Mapping[int, bool],
         ranks: SyncGroup,
         note: Callable[[Note], None],
     ) -> None:
         """`skipped` is filled in by the request: for each step so far, whether any of its model calls was."""
-        if schedule.steps > MAX_STEPS:
-            raise ValueError(
-                f"the request has {schedule.steps:,} steps, but speedup, plan and payback take at most {MAX_STEPS:,}. "
-                "Run fewer steps, or use the threshold rule: threshold=0.24"
-            )
-        self.schedule, self._config, self._skipped, self._ranks, self._note = schedule, config, skipped, ranks, note
+        self.schedule, self.steering, self._skipped, self._ranks, self._note = schedule, steering, skipped, ranks, note
+        self._config = steering.config
         self.solver = solver.measure_solver(schedule)
         path = Path.shifted(schedule.steps) if self.solver is None else self.solver.path
         self.path = replace(path, switch=switch if (switch := schedule.switch()) not in (0, schedule.steps) else None)
         self.leader: Corrector | None = None
         self.guided, self.batched, self.size = False, True, 0  # known at the first step
-        self.estimated_error: list[float] | None = None
-        self._step, self._shards, self._nothing_skipped = 0, SyncGroup(), True
+        self._step, self._shards, self._untouched = 0, SyncGroup(), True
         self._jumps: set[int] = set()  # the steps at which the branches or the conditioning changed
         self._shape: torch.Size | None = None  # of the first step's sample
         self._state: tuple[Forecaster, Guard] | None = None
@@ -64,6 +54,7 @@ class Corrector:
         self._offset: Tensor | None = None  # the sum of the paybacks
         if self.solver is None:
             note(Note("unknown_scheduler", _UNKNOWN, warns=False))
+            steering.set_aside("the scheduler is unknown")
 
     @property
     def nbytes(self) -> int:
@@ -71,13 +62,13 @@ class Corrector:
 
     @property
     def prior(self) -> Prior:
-        later = self._config.profile.later if self._config.profile else 1
-        return Prior(self.path, (self.leader or self).size, later)
+        return Prior(self.path, (self.leader or self).size)
 
     def follower(self, scheduler: Any) -> Self:
         """For another scheduler that steps along with this one, as an audio track's does."""
         schedule = replace(self.schedule, find=lambda: scheduler)
-        other = type(self)(schedule, self._config, self._skipped, SyncGroup(), self._note)
+        steering = Steering(self._config.model_copy(update={"profile": None}), schedule.steps, self._note)
+        other = type(self)(schedule, steering, self._skipped, SyncGroup(), self._note)
         other.leader = self
         return other
 
@@ -100,6 +91,7 @@ class Corrector:
         if self.solver is None or not self._can_follow(step, arguments["model_output"], arguments["sample"]):
             self._note(Note("unforeseen_loop", _UNFORESEEN, warns=False))
             self.solver = None
+            self.steering.set_aside("the loop cannot be followed")
             self.close()
             return method(*args, **kwargs)
         result = self._corrected_step(self.solver, step, method, arguments)
@@ -117,21 +109,13 @@ class Corrector:
             self.path = replace(self.solver.path, switch=self.path.switch)
         self._shape = arguments["sample"].shape
         self._shards, self.size = self._ranks.shards_of(self._batch(arguments["sample"]))
-        if self._config.profile is not None and self.leader is None:
-            self._check_profile(self._config.profile)
+        if self.solver is not None and self.leader is None:
+            name = type(self.schedule.scheduler).__name__
+            self.steering.begin(self.prior, name, self.guided, self.schedule.guidance, self._shards)
         if self.solver is not None and self.solver.weight is None and not self._config.skips_steps:
             self._note(
                 Note("stochastic_scheduler" if self.solver.stochastic else "clipping_scheduler", _NONLINEAR, False)
             )
-
-    def _check_profile(self, profile: Profile) -> None:
-        if profile.is_far_from(self.path.sigma[:-1].tolist()):
-            self._note(Note("profile_schedule", _DISTANT))
-        if profile.version < 3:
-            self._note(Note("profile_outdated", _OUTDATED, warns=False))
-        elif differences := profile.differences(self.size, self.guided, self.schedule.guidance):
-            text = f"the profile was made with {' and '.join(differences)}, so it may not fit: calibrate as you serve"
-            self._note(Note("profile_conditions", text))
 
     def _can_follow(self, step: int, output: Tensor, sample: Tensor) -> bool:
         in_step = step in self._skipped and len(self._skipped) == step + 1
@@ -142,8 +126,11 @@ class Corrector:
         sample, output = self._rows(arguments["sample"]), self._rows(arguments["model_output"])
         given = (output * linear.from_output[step]).add_(sample, alpha=linear.from_sample[step])
         fed, shift = self._forecast(linear, step, sample, output, given)
-        self._nothing_skipped &= not self._skipped[step]
-        if self._nothing_skipped or (linear.weight is None and not self._config.skips_steps):
+        if self.steering.measures and self._state is not None and not self._skipped[step]:
+            shift = self.steering.mend(step, sample * linear.to_x[step], self._state[0], shift)
+        self._untouched &= not self._skipped[step] and shift is None
+        self.steering.see(sample, linear.to_x[step])
+        if self._untouched or (linear.weight is None and not self._config.skips_steps):
             result = method(**arguments)
         else:
             result = self._feed(linear, step, method, arguments, fed - given, shift)
@@ -207,17 +194,12 @@ class Corrector:
         return self._shards.all_reduce(dot(one, other))
 
     def _conclude(self, result: Tensor) -> None:
-        """After the last step: the request's one wait for the device."""
-        state, profile = self._state, self._config.profile
+        """After the last step. Only here does the corrector wait for the device."""
         if self.leader is not None:
             self.close()
-        elif state is not None and (misses := state[0].misses) and not result.is_meta:
-            size = self._dot(*2 * [self._rows(result)]).sqrt() + 1e-30
-            columns = torch.cat([state[1].fell_back, *(miss / size for miss in misses.values())], 1)
-            fell_back, *relative = np.array(columns.T.tolist())
-            error = estimate_error(self.prior, dict(zip(misses, relative, strict=True)))
-            self.estimated_error = (profile.error_scale * error**profile.error_power if profile else error).tolist()
-            if fell_back.any() and not self._nothing_skipped:
+        elif self._state is not None and not result.is_meta:
+            self.steering.conclude(self._state[0], self._rows(result), self.prior)
+            if not self._untouched and self._state[1].fell_back.any():
                 self._note(Note("forecast_fell_back", _FELL_BACK, warns=False))
 
 

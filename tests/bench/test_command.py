@@ -133,19 +133,15 @@ def test_a_lora_reaches_the_experts_that_it_names_at_its_scale(saved, lora):
         load(str(lora.with_name("other.safetensors")))
 
 
-def test_calibrate_scores_each_seed_without_the_profile_and_with_it(command, saved, lora, tmp_path, no_plots):
+def test_calibrate_reports_on_unseen_calls_without_the_profile_and_with_it(command, saved, lora, tmp_path, no_plots):
     model = [*saved[: saved.index("--repeats")], "--frames", 1, "--seeds", "3,4", "--lora", lora, "--min-psnr", 5]
-    model += ["--steps", 7]  # too few for any speedup but 2
-    code, out, _ = command("calibrate", *model, "--out", tmp_path / "my profile.json", "--report", tmp_path)
+    path = tmp_path / "my profile.json"
+    code, out, _ = command("calibrate", *model, "--steps", 7, "--speedups", 2, "--out", path, "--report", tmp_path)
     results = Results.load(tmp_path / "results.json")
     assert code == 0 and "lora" in results.model and (tmp_path / "report.html").exists()
-    assert [call["generator"] for call in results.calls] == ["seed 3", "seed 4"] * 2
-    rows = [*results.of("dbcache"), *results.of("fewer steps")]
-    assert [row.environment.get("DBCACHE_PROFILE") for row in rows] == [None, str(tmp_path / "my profile.json"), None]
-    cells = [f"{(row.samples[0].psnr + row.samples[1].psnr) / 2:.1f} ({row.quality.worst_psnr:.1f})" for row in rows]
-    assert f"2 {' '.join(cells)}" in " ".join(out.split())
-    assert results.recommendation is max(rows[:2], key=lambda row: row.quality.psnr)
-    assert f"enable_cache(pipe, {results.recommendation.python})" in out
+    assert [call["generator"] for call in results.calls] == ["seed 1003", "seed 1004"]
+    assert [row.environment.get("DBCACHE_PROFILE") for row in results.of("dbcache")] == [None, str(path)]
+    assert f"enable_cache(pipe, DBCacheConfig(profile={str(path)!r}))" in out and results.of("fewer steps")
 
 
 @pytest.mark.slow
@@ -213,7 +209,7 @@ def test_two_ranks_calibrate_and_recommend_once(saved, tmp_path):
     done = subprocess.run([*TORCHRUN, *calibrate], capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     # 2.5 leaves 3 of the 8 steps, the fewest that are tried.
-    assert done.stdout.count("Recommended: speedup=2.5") == 1 and "failed" not in done.stdout
+    assert done.stdout.count("speedup=2.5 is the fastest") == 1 and "failed" not in done.stdout
     assert [path.name for path in tmp_path.iterdir()] == ["profile.json"]
 
 

@@ -9,7 +9,6 @@ import torch
 from dbcache import DBCacheConfig, enable_cache
 from subjects import pipelines
 from subjects.builders import generate, wan_t2v
-from subjects.replica import ReplicaPipeline
 from subjects.weights import noise
 from tests.adapters.pipelines.reference import outcome
 from tests.forecast.support import falls_short, gain, uncorrected
@@ -100,7 +99,6 @@ def test_guidance_that_changes_at_every_step_falls_back_and_says_so():
 def test_video_and_audio_are_both_corrected(name, changes):
     gains, stats = against_reuse(name, both_tracks, **changes)
     assert len(gains) == 2 and min(gains) > 0
-    assert len(stats.estimated_error) == 1  # MiniMax steps its tokens with no batch axis
     assert set(stats.note_codes) <= {"forecast_fell_back"}
 
 
@@ -181,21 +179,11 @@ def test_a_sample_is_the_same_alone_and_beside_any_neighbour():
         for step, t in enumerate(scheduler.timesteps):
             erratic = torch.tensor([1.0, 1 + step % 3])[: len(x), None, None, None]  # the neighbour must fall back
             x = scheduler.step(model(x, t) * erratic, t, x).prev_sample
-        return x[0], cache.stats.estimated_error[0], cache.stats.note_codes
+        return x[0], cache.stats.note_codes
 
     alone, together = run(noise(2, 1, 32, 32)[:1]), run(noise(2, 1, 32, 32))
-    torch.testing.assert_close(alone[:2], together[:2], rtol=1e-4, atol=1e-6)
-    assert (alone[2], together[2]) == ([], ["forecast_fell_back"])
-
-
-def test_the_estimated_error_is_zero_without_a_skip_and_grows_with_the_speedup():
-    pipe, estimates = ReplicaPipeline("milder", copies=1), []
-    for speedup in (1, 2, 3, 5):
-        cache = enable_cache(pipe, DBCacheConfig(speedup=speedup))
-        pipe(samples=3)
-        estimates.append(cache.stats.to_dict()["estimated_error"])
-    assert estimates[0] == [0, 0, 0]
-    assert (torch.tensor(estimates).diff(dim=0) > 0).all()
+    torch.testing.assert_close(alone[0], together[0], rtol=1e-4, atol=1e-6)
+    assert (alone[1], together[1]) == ([], ["forecast_fell_back"])
 
 
 def own_loop(scheduler, config, sigmas=None, around_step=torch.no_grad):
@@ -213,7 +201,7 @@ def own_loop(scheduler, config, sigmas=None, around_step=torch.no_grad):
 def test_a_loop_with_no_grad_around_the_model_alone_is_corrected():
     expected, _ = own_loop(Euler(), DBCacheConfig(speedup=3))
     result, stats = own_loop(Euler(), DBCacheConfig(speedup=3), around_step=torch.enable_grad)
-    assert torch.equal(result, expected) and stats.estimated_error
+    assert torch.equal(result, expected) and not stats.note_codes
 
 
 def test_a_sample_that_carries_gradients_gets_plain_reuse_and_a_note():
@@ -231,4 +219,4 @@ def test_a_sample_that_carries_gradients_gets_plain_reuse_and_a_note():
 @pytest.mark.parametrize("sigmas", [[1, 0.8, 0.6, 0.4, 0.2, 0], [1.009, 0.8, 0.6, 0.4, 0.2, 0.1]], ids=["0", "over 1"])
 def test_sigmas_at_the_ends_of_their_range(sigmas, stochastic):
     result, stats = own_loop(Euler(stochastic_sampling=stochastic), DBCacheConfig(plan="110100"), sigmas)
-    assert result.isfinite().all() and 0 < stats.estimated_error[0] < 10
+    assert result.isfinite().all() and "unknown_scheduler" not in stats.note_codes

@@ -38,7 +38,7 @@ def test_a_speedup_is_closer_than_fewer_steps_at_the_same_cost(speedup):
 
 
 def test_a_profile_from_other_prompts_is_no_loss():
-    profile = calibrate(load(), [{"prompt": prompt} for prompt in flux_model.PROMPTS[6:10]], progress=False)
+    profile = calibrate(load(), [{"prompt": prompt} for prompt in flux_model.PROMPTS[6:10]], speedups=[4])
     assert score(DBCacheConfig(speedup=4, profile=profile)) > score(DBCacheConfig(speedup=4)) - 0.3
 
 

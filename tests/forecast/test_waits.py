@@ -1,4 +1,4 @@
-"""The corrector waits for the device as a request opens, and once after its last step, for the estimated error."""
+"""The corrector waits for the device as a request opens, and once after its last step, for what its safeguards saw."""
 
 import diffusers
 import pytest
@@ -19,7 +19,7 @@ def test_no_step_waits(builder, config):
     pipe, call = builder()
     cache = enable_cache(pipe, DBCacheConfig(**config))
     assert waits_by_step(pipe, call)[1] == ONLY_AT_THE_END
-    assert "0" in cache.stats.plan and cache.stats.estimated_error
+    assert "0" in cache.stats.plan
 
 
 @families

@@ -7,6 +7,7 @@ import torch.distributed as dist
 import dbcache
 from dbcache import DBCacheConfig
 from subjects import builders
+from subjects.weights import noise
 from tests.adapters.ranks.runs import assert_as_alone, check, collectives, even, fsdp, run, uneven, wan
 from tests.adapters.ranks.world import on_ranks
 from tests.forecast.test_branches import Echo
@@ -119,7 +120,8 @@ def _calibrated(seeded):
     if dist.is_initialized():
         even(pipe)
         torch.manual_seed(dist.get_rank())  # as ranks that were never seeded have it
-    return dbcache.calibrate(pipe, [call if seeded else call | {"latents": None}])
+    latents = [noise(*call["latents"].shape, seed=seed) if seeded else None for seed in range(4)]
+    return dbcache.calibrate(pipe, [call | {"latents": each} for each in latents], speedups=[SPEEDUP.speedup])
 
 
 def test_calibration_gives_every_rank_the_profile_of_one_process():

@@ -85,4 +85,4 @@ def test_calibrate_on_two_ranks_and_use_the_profile(generate, alone, tmp_path):
     errors = [distance(outcome.latents, alone["off", 0].latents) for outcome in (profiled, plain)]
     print("fp32, speedup=3 with a profile and without:", errors)
     assert errors[0] == errors[1]  # one request cannot both choose a plan and check it, so the default stays
-    assert profile.error_scale != 1
+    assert [tuning.speedup for tuning in profile.tunings] == [3, 4]

@@ -1,78 +1,95 @@
-"""Calibration, and the profile as a file that users keep."""
+"""A profile at work, and as a file that users keep."""
 
 import json
 import re
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
-from typer.testing import CliRunner
 
 from dbcache import DBCacheConfig, Profile, calibrate, enable_cache
-from dbcache.calibration import fit
-from dbcache.cli import app
+from dbcache.config.findings import Held, Tuning
+from dbcache.integrations.common import lay_over
 from subjects.builders import flux, generate, wan_t2v
 from subjects.weights import noise
-from tests.support import ALWAYS, Toy, blocks_run, timeline, warnings
+from tests.support import ALWAYS, Toy, blocks_run, timeline
 
 STORED = Path(__file__).parent / "profile-v2.json"
 
 
-def calls_of(call, count):
+def calls_of(call, count, steps=16):
     shape = call["latents"].shape
-    return [call | {"latents": noise(*shape, seed=10 + i), "num_inference_steps": 16} for i in range(count)]
+    return [call | {"latents": noise(*shape, seed=10 + i), "num_inference_steps": steps} for i in range(count)]
 
 
 @pytest.fixture(scope="module")
 def wan():
+    """With a plan that is sure to differ from the default."""
     pipe, call = wan_t2v()
+    profile = calibrate(pipe, calls_of(call, 1), speedups=[3], progress=False)
+    plan = "".join("01"[step in (0, 1, 2, profile.switch, 15)] for step in range(16))
+    tuning = Tuning(speedup=3, plan=plan, mixes=5 * [[0.001] * 6], error_scale=1)
+    return Profile(**profile.model_dump() | {"tunings": [tuning]}), tuning
+
+
+def served(pipe, call, **settings):
+    cache = enable_cache(pipe, DBCacheConfig(**settings))
+    return generate(pipe, {"num_inference_steps": 16} | call), cache.stats
+
+
+def test_a_profile_steers_a_request_that_fits_at_the_cost_of_the_default(wan):
+    (pipe, call), (profile, tuning) = wan_t2v(), wan
+    call = calls_of(call, 2)[1]
     with blocks_run(pipe) as ran:
-        profile = calibrate(pipe, calls_of(call, 4), progress=False)
-    return profile, len(ran) / (16 * 2 * 4)
-
-
-def test_four_calls_cost_at_most_twelve_generations(wan):
-    assert 4 < wan[1] <= 12
-
-
-def test_a_profile_serves_any_speedup_and_a_nearby_step_count(wan, caplog):
-    pipe, call = wan_t2v()
-    for steps, speedup in [(16, 3), (16, 2.2), (20, 3)]:
-        cache = enable_cache(pipe, {"speedup": speedup, "profile": wan[0]})
-        generate(pipe, call | {"num_inference_steps": steps})
-        assert timeline(cache.stats).count("1") == int(steps / speedup)
-    assert not warnings(caplog)
+        result, stats = served(pipe, call, speedup=3.2, profile=profile)
+    plain, default = served(pipe, call, speedup=3.2)
+    assert (stats.plan, stats.note_codes, len(ran)) == (tuning.plan, [], default.blocks_run)
+    assert stats.bytes_held == default.bytes_held and stats.plan != default.plan
+    assert len(stats.estimated_error) == 1 and default.estimated_error is None
+    assert torch.equal(served(pipe, call, plan=stats.plan, profile=profile)[0], result)
+    assert not torch.equal(served(pipe, call, plan=stats.plan)[0], result) and not torch.equal(plain, result)
 
 
 @pytest.mark.parametrize(
-    ("change", "said"),
+    ("change", "scheduler", "settings", "said"),
     [
-        ({"guidance_scale": 9.0}, "guidance_scale .*, not 9"),
-        ({"latents": noise(1, 16, 2, 8, 8)}, "512 values, not 2,048"),
+        ({"guidance_scale": 9.0}, {}, {}, "guidance_scale .*, not guidance_scale 9"),
+        ({"guidance_scale": 1.0}, {}, {}, "guidance in several branches"),
+        ({"latents": noise(1, 16, 2, 8, 8)}, {}, {}, "512 values, not 2,048"),
+        ({"num_inference_steps": 17}, {}, {}, "16 steps, not 17"),
+        ({}, {"flow_shift": 1.5}, {}, "other noise levels"),
+        ({}, {"solver_order": 1}, {}, "another solver"),
+        ({}, {}, {"speedup": 2}, "has speedup 3"),
+        ({}, {}, {"warmup": 4}, "without warmup=4"),
     ],
 )
-def test_other_guidance_or_another_size_is_a_warning(wan, change, said, caplog):
+def test_a_request_that_does_not_fit_runs_as_with_no_profile_and_is_told(wan, change, scheduler, settings, said):
     pipe, call = wan_t2v()
-    enable_cache(pipe, DBCacheConfig(speedup=3, profile=wan[0]))
-    generate(pipe, call | change)
-    (warning,) = warnings(caplog)
-    assert re.search(said, warning)
+    pipe.scheduler = type(pipe.scheduler).from_config(pipe.scheduler.config, **scheduler)
+    call, settings = calls_of(call, 1)[0] | change, {"speedup": 3} | settings
+    result, stats = served(pipe, call, profile=wan[0], **settings)
+    assert torch.equal(result, served(pipe, call, **settings)[0])
+    assert re.search(said, " ".join(stats.notes)) and stats.estimated_error is None
 
 
-def errors(*gains):
-    """Calls whose third onset is better by these dB, and whose estimates are half the truth."""
-    true = [np.array([1, 2, 10 ** (-gain / 20)])[:, None, None] * np.array([[0.1], [0.3]]) for gain in gains]
-    return [np.array([each, each / 2]) for each in true]
+def test_a_profile_with_a_floor_stands_alone_and_falls_back_to_the_mild_default(wan, tmp_path, monkeypatch):
+    floored = wan[0].model_copy(update={"floor": Held(speedup=3, limits="PSNR at least 30", samples=22)})
+    floored.save(path := tmp_path / "profile.json")
+    pipe, call = wan_t2v()
+    call = calls_of(call, 1)[0]
+    assert served(pipe, call, profile=path)[1].plan == wan[1].plan
+    other = call | {"num_inference_steps": 30}
+    assert torch.equal(served(pipe, other, profile=path)[0], served(pipe, other)[0])
+    assert served(pipe, other, profile=path, speedup=3)[1].plan.count("1") == 10
 
-
-@pytest.mark.parametrize(
-    ("gains", "later"), [((3, 4, 3, 4), 3), ((3, -1, 3, 0), 1), ((9, 1, -5, 1), 1), ((0.3,) * 4, 1), ((9,), 1)]
-)
-def test_another_plan_is_kept_only_if_it_clearly_wins_on_calls_that_did_not_choose_it(gains, later):
-    fitted = fit(errors(*gains))
-    assert (fitted["later"], fitted["gain"]) == (later, 4 if later == 3 else 0)
-    assert (fitted["error_scale"], fitted["error_power"]) == pytest.approx((2, 1))
+    config = DBCacheConfig(profile=path)
+    monkeypatch.setenv("DBCACHE_PROFILE", str(path))
+    assert config.speedup == 3 and config != DBCacheConfig(profile=path, speedup=3)
+    assert config == DBCacheConfig.from_env() == DBCacheConfig.from_env(config.to_env()) == eval(config.to_python())
+    assert config == DBCacheConfig.model_validate(config.model_dump()) == config.replace(enabled=True)
+    assert config == DBCacheConfig(threshold=0.1).replace(profile=path) == lay_over(DBCacheConfig(fn=2), config)
+    assert config.replace(profile=None) == DBCacheConfig() and config.replace(speedup=4).speedup == 4
+    assert config.replace(threshold=0.1) == DBCacheConfig(threshold=0.1)
 
 
 def test_a_huge_bad_profile_is_refused_at_its_first_fault(tmp_path):
@@ -87,18 +104,10 @@ def test_a_huge_bad_profile_is_refused_at_its_first_fault(tmp_path):
 def test_a_schedule_with_little_or_nothing_to_skip_can_be_calibrated(steps):
     pipe, call = flux()
     call |= {"num_inference_steps": steps}
-    cache = enable_cache(pipe, DBCacheConfig(speedup=2, profile=calibrate(pipe, [call], progress=False)))
+    profile = calibrate(pipe, calls_of(call, 2, steps), speedups=[2, 4, 9], progress=False)
+    cache = enable_cache(pipe, DBCacheConfig(speedup=2, profile=profile))
     assert generate(pipe, call).isfinite().all()
     assert timeline(cache.stats).count("1") == steps // 2
-
-
-def test_a_distant_schedule_is_a_warning(wan, caplog):
-    pipe, call = wan_t2v()
-    enable_cache(pipe, DBCacheConfig(speedup=3, profile=wan[0]))
-    pipe.scheduler = type(pipe.scheduler).from_config(pipe.scheduler.config, flow_shift=1.5)
-    assert generate(pipe, call).isfinite().all()
-    (warning,) = warnings(caplog)
-    assert "far from this one" in warning
 
 
 def test_another_model_is_an_error_but_another_dtype_is_not(wan):
@@ -112,14 +121,14 @@ def test_another_model_is_an_error_but_another_dtype_is_not(wan):
 
 def test_a_profile_is_small_json_and_comes_back_whole(wan, tmp_path, monkeypatch):
     wan[0].save(path := tmp_path / "wan.json")
-    assert json.loads(path.read_text())["version"] == 3
+    assert json.loads(path.read_text())["version"] == 4
     assert path.stat().st_size < 20_000
     monkeypatch.setenv("DBCACHE_SPEEDUP", "3")
     monkeypatch.setenv("DBCACHE_PROFILE", str(path))
     assert DBCacheConfig.from_env().profile == Profile.load(path) == wan[0]
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_a_stored_profile_of_each_version_still_opens_and_works(version):
     path = STORED.with_name(f"profile-v{version}.json")
     assert json.loads(Profile.load(path).model_dump_json()) == json.loads(path.read_text())
@@ -134,7 +143,7 @@ def test_a_stored_profile_of_each_version_still_opens_and_works(version):
     [
         (lambda text: text[:100], "not a profile"),
         (lambda text: "[]", "not a profile"),
-        (lambda text: text.replace('"version":2', '"version":4'), "newer dbcache"),
+        (lambda text: text.replace('"version":2', '"version":5'), "newer dbcache"),
         (lambda text: text.replace('"version":2', '"version":1'), "the others have none"),
         (lambda text: text.replace('"follows":[', '"follows":[1,'), "16 values in follows"),
         (lambda text: text.replace('"growth":', '"growth":-1'), "response.growth"),
@@ -165,7 +174,8 @@ def test_each_call_is_replayed_with_the_same_noise(source):
         lambda _, args, kwargs: starts.append(kwargs["hidden_states"].clone()) if kwargs["timestep"] == 1 else None,
         with_kwargs=True,
     )
-    calibrate(pipe, [call], progress=False)
+    for _ in range(2):
+        calibrate(pipe, [call], progress=False)
     assert len(starts) > 1
     assert all(torch.equal(start, starts[0]) for start in starts)
     assert all(map(torch.equal, states, (generator.get_state(), torch.get_rng_state())))
@@ -191,37 +201,9 @@ def test_bad_calls_fail_before_any_work():
         ]:
             with pytest.raises(ValueError, match=message):
                 calibrate(pipe, calls)
+        for speedups in (3, [], [1], ["3"], [float("nan")]):
+            pytest.raises(ValueError, calibrate, pipe, [call], speedups=speedups).match("speedups is")
+        pytest.raises(ValueError, calibrate, pipe, [call], min_psnr=float("nan")).match("psnr")
     assert not ran
     with pytest.raises(TypeError, match="takes a pipeline"):
         calibrate(Toy(), [call])
-
-
-@pytest.mark.parametrize(("floor", "status"), [("20", 0), ("99", 1)])
-def test_the_command_writes_a_profile_and_finds_the_fastest_setting_that_holds_a_floor(floor, status, tmp_path):
-    (prompts := tmp_path / "prompts.txt").write_text("a red circle on sand\na blue ring on grass\n", "utf-16")
-    out = tmp_path / "my profile.json"
-    options = ["--steps", "10", "--frames", "1", "--arg", "guidance_scale=1", "--min-psnr", floor]
-    result = CliRunner().invoke(app, ["calibrate", "--prompts", str(prompts), "--out", str(out), *options])
-    assert result.exit_code == status, result.output
-    assert "circle" not in out.read_text()
-    assert len(Profile.load(out).levels) == 10
-    assert "1 fitted, and scored on 1 not fitted" in result.output
-    rows = re.findall(r"^ ([\d.]+) +\S+ \((\S+)\) +\S+ \((\S+)\)", result.output.split("SSIM")[0], re.M)
-    holding = [float(speedup) for speedup, *worst in rows if max(map(float, worst)) >= float(floor)]
-    assert len(rows) > 1
-    assert list(map(float, re.findall(r"DBCACHE_SPEEDUP=(\S+)", result.output))) == holding[-1:]
-
-
-def test_trials_that_are_all_too_short_for_an_estimate_leave_it_as_it_is():
-    pipe, call = flux()
-    profile = calibrate(pipe, [call | {"num_inference_steps": 4}], progress=False)
-    assert (profile.error_scale, profile.error_power) == (1, 1)
-
-
-def test_trials_too_short_for_an_estimate_do_not_skew_it():
-    pipe, call = flux()
-    call |= {"num_inference_steps": 8}
-    reference = generate(pipe, call)
-    cache = enable_cache(pipe, DBCacheConfig(speedup=1.33, profile=calibrate(pipe, [call], progress=False)))
-    true = (generate(pipe, call) - reference).norm() / reference.norm()
-    assert true / 5 < cache.stats.estimated_error[0] < 5 * true

@@ -1,0 +1,69 @@
+"""Calibration on requests that come one by one, and cannot be run again later."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from dbcache.api import Cache
+from dbcache.calibration.trials import Call, Case, Workshop, unfit
+from dbcache.calibration.tuner import ROUNDS, SPEEDUPS, Tuner, read_speedups, tuners_for
+from dbcache.config import DBCacheConfig, Profile
+from dbcache.config.findings import Tuning
+from dbcache.engine import caller
+from dbcache.stats import logger
+from dbcache.stepcache.tape import Tape
+
+MOST_REQUESTS = 32
+
+
+class Calibration:
+    """Calibrates on requests that you run yourself, as in a serving stack.
+
+        profile = Calibration(cache, speedups=[3]).add(lambda: generate(prompt, seed=0))
+
+    Each request first checks what earlier ones have found, and then adds to it. A verdict falls after 2, 4, 8, 16 and
+    32 requests, on the later half of them. After a restart, the requests that are sent again cost no trial.
+    """
+
+    def __init__(self, cache: Cache, speedups: Iterable[float] | None = None) -> None:
+        target = cache._installation.target
+        self._shop = Workshop(target.identities(), target.ranks())
+        self._tuners = tuners_for(read_speedups(SPEEDUPS if speedups is None else speedups), self._shop)
+        self._challengers: dict[Tuner, list[Tuning]] = {tuner: [] for tuner in self._tuners}
+        self._chosen = {tuner: tuner.default for tuner in self._tuners}
+        self._cases: list[Case] = []
+
+    def add(self, generate: Callable[[], Any]) -> Profile:
+        """The profile so far. `generate` is called many times, the last uncached, and must start from one noise."""
+
+        def run(tape: Tape, decode: bool = False) -> None:
+            with caller.changed(tape=tape):
+                generate()
+
+        if len(self._cases) < MOST_REQUESTS:
+            call = Call(run, self._shop)
+            if why := unfit(call, self._cases):
+                logger.warning("this request does not calibrate, since %s", why)
+            else:
+                self._learn(Case.of(call))
+        run(Tape(DBCacheConfig(enabled=False)))
+        return self._cases[0].call.profile.model_copy(update={"tunings": tuple(self._chosen.values())})
+
+    def _learn(self, case: Case) -> None:
+        cases, found = [*self._cases, case], {}
+        decides = len(cases).bit_count() == 1
+        for tuner, challengers in self._challengers.items():
+            for tuning in challengers:
+                case.call.trial(tuning)
+            trials = int(tuner.trials_for(case.call, last_uncached=True)) - 1 - len(challengers)
+            found[tuner] = tuner.learn(
+                [case], trials, max(min(ROUNDS, trials - 1), 0) if decides and self._cases else 0
+            )
+        if decides:
+            unseen = cases[len(cases) // 2 :]
+            if self._cases:
+                self._chosen = {tuner: tuner.choose(each, unseen) for tuner, each in self._challengers.items()}
+            self._challengers = found
+        self._cases = cases
+        case.call.close()
+        for each in cases if len(cases) == MOST_REQUESTS else ():
+            each.call.discard()

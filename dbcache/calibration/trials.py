@@ -1,0 +1,201 @@
+"""Running one request under many settings, none of them twice. What a run gave is kept on disk, to resume from."""
+
+import hashlib
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+from zipfile import BadZipFile
+
+import numpy as np
+from platformdirs import user_cache_path
+
+from dbcache.adapters.distributed import SyncGroup
+from dbcache.calibration.shifts import gram_of
+from dbcache.config import DBCacheConfig, Profile
+from dbcache.config.findings import Tuning
+from dbcache.config.profile import MAX_STEPS, VERSION, Identity
+from dbcache.files import whole
+from dbcache.forecast import constants
+from dbcache.forecast.path import Array
+from dbcache.stepcache.tape import Tape
+
+T = TypeVar("T")
+Generate = Callable[[Tape, bool], Any]  # with True, it returns the pictures
+Arrays = dict[str, Any]
+PROBED_STEPS = 2  # each expert's first
+
+_UNFOLLOWED = (
+    "calibrate needs calls that run a whole loop of several steps, through a scheduler that it can follow, such as "
+    "flow-matching Euler, UniPC, DPM-Solver or DDIM. With another, use speedup= without a profile"
+)
+
+
+@dataclass
+class Workshop:
+    """What the calls of one calibration share."""
+
+    experts: Mapping[str, Identity]
+    ranks: SyncGroup = field(default_factory=SyncGroup)
+    folder: Path = field(default_factory=lambda: user_cache_path("dbcache") / "calibration")
+    on_run: Callable[[float], None] = lambda work: None  # told of each run's work, in uncached generations
+
+    def agreed(self, value: T) -> T:
+        """The first rank's. Ranks may round differently, and must still run the same trials."""
+        return next(iter(self.ranks.gather(value).values()))
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Each array has a row for each sample."""
+
+    tuning: Tuning
+    plan: list[int]  # the steps that were first planned
+    required: list[int]
+    error: Array  # |result - uncached| / |uncached|
+    estimate: Array
+    gram: Array  # for `fit_mixes`
+    holds: Array  # whether the picture holds the floor, if this call is judged by one
+
+
+class Call:
+    """One request. `generate` runs it under a tape's config, from the same noise each time."""
+
+    def __init__(self, generate: Generate, shop: Workshop, name: str = "") -> None:
+        """Runs the first step alone. That tells the conditions, and this request from any other of the same `name`."""
+        self._generate: Generate | None = generate
+        self._shop = shop
+        self.judge: Callable[[Any, Any], Sequence[bool]] | None = None  # of the uncached pictures and a trial's
+        self.trials: dict[Tuning, Trial] = {}
+        probe, _ = self._run(DBCacheConfig(speedup=MAX_STEPS), None)
+        self.prior, self._noise = probe.prior, probe.x[0]
+        conditions = dict(shop.agreed(probe.conditions))
+        self.profile = Profile(version=VERSION, experts=tuple(shop.experts.items()), **conditions)
+        facts = f"{name}{self.profile.model_dump_json()}{constants.CONSTANTS}"
+        self.key = shop.agreed(_digest(facts.encode(), np.stack(probe.x).tobytes()))
+        self._x: Array | None = None
+
+    @property
+    def samples(self) -> int:
+        return len(self._noise)
+
+    @property
+    def steps(self) -> int:
+        return len(self.profile.levels)
+
+    def uncached(self) -> Array:
+        """The sketches of x, before each step and at the end."""
+        if self._x is None:
+            self._x = self._kept("uncached", self._record)["x"]
+            if not np.isfinite(self._x).all():
+                raise ValueError("the model gave NaN or infinity without the cache: check its dtype and the calls")
+        return self._x
+
+    def trial(self, tuning: Tuning) -> Trial:
+        tuning = Tuning(speedup=tuning.speedup, plan=tuning.plan, mixes=tuning.mixes)
+        if tuning not in self.trials:
+            self.uncached()
+            found = self._kept(_digest(tuning.model_dump_json().encode()), lambda: self._try(tuning))
+            steps = {name: found.pop(name).tolist() for name in ("plan", "required")}
+            self.trials[tuning] = Trial(tuning, **steps, **found)
+        return self.trials[tuning]
+
+    def close(self) -> None:
+        """Let go of the request. The trials so far can still be read."""
+        self._generate = self._x = None
+
+    def discard(self) -> None:
+        """Remove what is on disk."""
+        if self._shop.ranks.logs:
+            shutil.rmtree(self._shop.folder / self.key, ignore_errors=True)
+
+    def _record(self) -> Arrays:
+        tape, pictures = self._run(DBCacheConfig(speedup=1), self._noise)
+        if self.judge is not None and (path := self._path("pictures.npy")):
+            with whole(path) as file:
+                np.save(file, pictures)
+        return {"x": np.stack(tape.x)}
+
+    def _try(self, tuning: Tuning) -> Arrays:
+        profile = self.profile.model_copy(update={"tunings": (tuning,)})
+        tape, pictures = self._run(DBCacheConfig(speedup=tuning.speedup, profile=profile), self._noise)
+        uncached, holds = self.uncached(), list[bool]()
+        error = np.linalg.norm(tape.x[-1] - uncached[-1], axis=1) / (np.linalg.norm(uncached[-1], axis=1) + 1e-30)
+        if self.judge is not None and (path := self._path("pictures.npy")):
+            holds = list(self.judge(np.load(path, mmap_mode="r"), pictures))
+        ends = [*tape.plan[1:], self.steps] if len(tape.terms) == len(tape.plan) else []
+        return {
+            "plan": np.array(tape.plan),
+            "required": np.array(tape.required, dtype=int),
+            "error": np.nan_to_num(error, nan=1e3).clip(1e-7, 1e3),
+            "estimate": np.zeros_like(error) if tape.estimate is None else tape.estimate,
+            "gram": gram_of(tape.terms, [uncached[end] - tape.x[end] for end in ends], self.samples),
+            "holds": np.array(holds, dtype=bool),
+        }
+
+    def _run(self, config: DBCacheConfig, noise: Array | None) -> tuple[Tape, Any]:
+        assert self._generate is not None
+        output = self._generate(tape := Tape(config), self.judge is not None)
+        if not tape.is_complete:
+            raise ValueError(_UNFOLLOWED)
+        if noise is not None and not self._shop.agreed(np.allclose(tape.x[0], noise, atol=0.05 * np.abs(noise).max())):
+            raise ValueError("a call began from other noise when it ran again: give it a seed of its own")
+        self._shop.on_run(len(tape.plan) / len(tape.conditions.levels))
+        return tape, output
+
+    def _kept(self, name: str, measure: Callable[[], Arrays]) -> Arrays:
+        path, found = self._path(f"{name}{'-judged' * (self.judge is not None)}.npz"), None
+        with suppress(OSError, ValueError, EOFError, BadZipFile):  # none yet, or damaged
+            found = dict(np.load(path)) if path else None
+        if (found := self._shop.agreed(found)) is None:
+            found = self._shop.agreed(measure())
+            if path is not None:
+                with whole(path) as file:
+                    np.savez(file, **found)
+        return found
+
+    def _path(self, name: str) -> Path | None:
+        if not self._shop.ranks.logs:
+            return None
+        self._shop.folder.mkdir(parents=True, exist_ok=True)
+        (folder := self._shop.folder / self.key).mkdir(mode=0o700, exist_ok=True)
+        return folder / name
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """Some samples of a call: all of them, unless the calls are too few to divide."""
+
+    call: Call
+    rows: list[int]
+
+    @classmethod
+    def of(cls, call: Call) -> "Case":
+        return cls(call, list(range(call.samples)))
+
+
+def unfit(call: Call, earlier: Sequence[Case]) -> str | None:
+    """Why a call cannot join the others."""
+    if any(call.key == case.call.key for case in earlier):
+        return "it repeats an earlier one: change its prompt or its seed"
+    differences = earlier[0].call.profile.differences(call.profile) if earlier else []
+    return f"the first had {' and '.join(differences)}" if differences else None
+
+
+def halves(cases: Sequence[Case], most: int) -> tuple[list[Case], list[Case]]:
+    """The cases to learn from, `most` at the most, and those to check on."""
+    if len(cases) == 1 and (middle := len(cases[0].rows) // 2):
+        return [Case(cases[0].call, cases[0].rows[:middle])], [Case(cases[0].call, cases[0].rows[middle:])]
+    count = min(len(cases) // 2, most)
+    return list(cases[:count]), list(cases[count:])
+
+
+def measured(cases: Sequence[Case], tuning: Tuning, name: str = "error") -> Array:
+    """One of a trial's arrays, for all samples of these cases."""
+    return np.concatenate([getattr(case.call.trial(tuning), name)[case.rows] for case in cases])
+
+
+def _digest(*parts: bytes) -> str:
+    return hashlib.sha256(b"".join(parts)).hexdigest()[:24]
