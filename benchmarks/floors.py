@@ -1,4 +1,4 @@
-"""What a profile promises, checked on 100 fresh requests: its floor, and its estimate of the error."""
+"""A profile's floor on 100 fresh requests, and whether the estimated error would find the worst of them."""
 
 import numpy as np
 import torch
@@ -42,14 +42,12 @@ def row(name):
     scores, estimated = np.array(list(map(psnr, uncached, pictures))), np.array(cache.stats.estimated_error)
     true = ((result - reference).norm(dim=1) / reference.norm(dim=1)).numpy()
     worst, redone = np.argsort(-true)[: FRESH // 10], np.argsort(-estimated)[: FRESH // 3]
-    near = np.mean(np.abs(np.log2(estimated / true)) <= 1)
     return {
         "subject": subject.title,
         "floor, dB": str(FLOORS[name]),
         "`speedup` found": f"{profile.floor.speedup:g}",
         "promised share": f"{int(100 * profile.floor.share)}%",
         "share that held": f"{np.mean(scores >= FLOORS[name]):.0%}",
-        "estimates within 2x": f"{near:.0%}" if given.error_scale else "none given",
         "worst tenth caught by redoing a third": f"{np.isin(worst, redone).mean():.0%}",
     }
 

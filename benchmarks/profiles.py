@@ -1,13 +1,11 @@
 """What a profile gains over the default, on samples that its calibration never saw."""
 
-import numpy as np
 import torch
 
 import dbcache
 from benchmarks.pages import markdown
 from benchmarks.speedup import EVALUATION, FIRST_SEED
 from dbcache import demo
-from dbcache.bench.metrics import psnr
 from subjects import flux_model, pretrained, replica
 
 
@@ -21,10 +19,10 @@ def small(model, **arguments):
         return {"prompt": list(map(text, prompts)), "generator": torch.Generator().manual_seed(seed), **arguments}
 
     def generate(seed, **changes):
-        return pipe(**call(2 * EVALUATION, seed) | changes, output_type="np")[0]
+        return pipe(**call(2 * EVALUATION, seed) | changes, output_type="latent")[0]  # which are pixels
 
     calls = [call((2 * demo.PROMPTS)[start : start + 4], start) for start in range(0, 16, 4)]
-    return pipe, calls, generate, lambda a, b: np.array(list(map(psnr, a[:, None], b[:, None])))
+    return pipe, calls, generate, pretrained.psnr
 
 
 def cifar(scheduler, **arguments):
@@ -63,18 +61,26 @@ def rows(title, seed=FIRST_SEED):
     profile = dbcache.calibrate(pipe, calls, speedups=speedups, progress=False)
     reference, steps = generate(seed), len(profile.levels)
 
-    def cell(**changes):
-        scores = measure(generate(seed, **changes), reference)
+    def cell(result):
+        scores = measure(result, reference)
         return f"{scores.mean():.1f} ({scores.min():.1f})"
 
     for tuning in profile.tunings:
         row = {"subject": title, "`speedup=`": f"{tuning.speedup:g}"}
-        row["fewer steps"] = cell(num_inference_steps=int(steps / tuning.speedup))
+        row["fewer steps"] = cell(generate(seed, num_inference_steps=int(steps / tuning.speedup)))
         for name, used in {"default": None, "with the profile": profile}.items():
-            dbcache.enable_cache(pipe, speedup=tuning.speedup, profile=used)
-            row[name] = cell()
+            cache = dbcache.enable_cache(pipe, speedup=tuning.speedup, profile=used)
+            row[name] = cell(result := generate(seed))
         dbcache.disable_cache(pipe)
-        yield row | {"what won": "plan and shifts" if tuning.mixes else "plan" if tuning.plan else "default"}
+        row["what won"] = "plan and shifts" if tuning.mixes else "plan" if tuning.plan else "default"
+        yield row | {"estimates within 2x": near(cache.stats.estimated_error, result, reference)}
+
+
+def near(estimated, result, reference):
+    if estimated is None:
+        return "none given"
+    true = (result - reference).flatten(1).norm(dim=1) / reference.flatten(1).norm(dim=1)
+    return f"{((torch.tensor(estimated) / true).log2().abs() <= 1).float().mean():.0%}"
 
 
 def sections():

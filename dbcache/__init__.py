@@ -11,14 +11,16 @@ from dbcache.config import DBCacheConfig, Profile
 if TYPE_CHECKING:
     from dbcache.api import Cache, disable_cache, enable_cache
     from dbcache.calibration import Calibration, calibrate
+    from dbcache.denoiser import cached_denoiser
 
-__all__ = ["Cache", "Calibration", "DBCacheConfig", "Profile", "calibrate", "disable_cache", "enable_cache"]
+__all__ = ["Cache", "Calibration", "DBCacheConfig", "Profile", "cached_denoiser", "calibrate", "disable_cache", "enable_cache"]
 
 # These need torch, which reading settings should not wait for.
 _LAZY = {
     "Cache": "api",
     "enable_cache": "api",
     "disable_cache": "api",
+    "cached_denoiser": "denoiser",
     "calibrate": "calibration",
     "Calibration": "calibration",
 }

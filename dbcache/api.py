@@ -14,9 +14,9 @@ from dbcache.adapters import private
 from dbcache.adapters.schedulers import Schedule, check_scheduler
 from dbcache.config import DBCacheConfig
 from dbcache.config.environment import switched_off
-from dbcache.config.model import overridden
+from dbcache.config.model import given_config, unless_switched_off
 from dbcache.engine import caller, routing
-from dbcache.engine.installation import Installation, unless_switched_off
+from dbcache.engine.installation import Installation
 from dbcache.engine.steps import CountedSteps, MarkedSteps, SchedulerSteps, StepSource
 from dbcache.engine.target import Target
 from dbcache.stats import Stats, logger
@@ -52,11 +52,7 @@ def enable_cache(
         on_request: Called with each request's stats as it ends, also if it failed.
         settings: Any of the config's fields, such as `speedup=3`. They change `config`, if that is given too.
     """
-    if config is None:
-        config = DBCacheConfig(**settings) if settings else DBCacheConfig.from_env()
-    else:
-        config = DBCacheConfig.model_validate(config)
-        config = overridden(config, settings) if settings else config
+    config = given_config(config, settings)
     found = Target(target, blocks, each_list, group, valid_tokens)
     source = _standing_source(found.pipe, scheduler, steps, calls_per_step)
     if not (on_request is None or callable(on_request)) or inspect.iscoroutinefunction(on_request):

@@ -27,6 +27,7 @@ class Reason(StrEnum):
     GRADIENTS = "gradients on"
     SIDE_EFFECT = "writes a cache"
     TOO_MANY_CALLS = "too many calls in a step"
+    UNFOLLOWED = "a sampler that cannot be followed"
     DISABLED = "disabled"
 
 
@@ -87,6 +88,13 @@ class Stats:
     completed: bool = False
     seconds: float = field(default=0.0, compare=False)
     config: dict[str, Any] = field(default_factory=dict)
+
+    def add(self, note: Note) -> bool:
+        """Whether the note is new."""
+        if is_new := note.code not in self.note_codes:
+            self.note_codes.append(note.code)
+            self.notes.append(note.text)
+        return is_new
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, ready for JSON."""

@@ -27,9 +27,8 @@ def output_of(script, monkeypatch, capsys, *arguments):
 
 def test_a_loop_of_ones_own_skips_blocks_and_stays_close(monkeypatch, capsys):
     printed = output_of("own_loop.py", monkeypatch, capsys)
-    assert float(re.search(r"([\d.]+)x less work", printed)[1]) > 1.5
-    assert float(re.search(r"([\d.]+) dB", printed)[1]) > 20
-    assert "transformer_2 1" in printed
+    assert float(re.search(r"([\d.]+)x less work", printed)[1]) >= 3
+    assert float(re.search(r"([\d.]+) dB", printed)[1]) > 35
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ Plan = tuple[int, ...]  # the computed steps
 DRAWS = 150
 # Set by hand. The spreads are in dB: between plans, between samples under one plan, and of what is not smooth.
 PLANS, SAMPLES, ROUGH = 3.5, 2.4, 0.4
-# The shift of its steps, as a share of the run, that makes a plan another: for the mean gain, and for one sample's luck.
+# The shift of its steps, as a share of the run, that makes a plan another: in the mean, and for one sample's luck.
 REACH, SAMPLE_REACH = 0.05, 0.017
 COST_SLOPE = 0.6  # the dB that a plan is expected to lose, for each dB of its cost (3)
 CURIOSITY = 1.5  # the weight of doubt in choosing what to try

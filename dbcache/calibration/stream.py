@@ -1,10 +1,9 @@
 """Calibration on requests that come one by one, and cannot be run again later."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from dbcache.api import Cache
-from dbcache.calibration.trials import Call, Case, Workshop, unfit
+from dbcache.calibration.trials import Call, Case, Generate, Workshop, unfit
 from dbcache.calibration.tuner import ROUNDS, SPEEDUPS, Tuner, read_speedups, tuners_for
 from dbcache.config import DBCacheConfig, Profile
 from dbcache.config.findings import Tuning
@@ -12,40 +11,56 @@ from dbcache.engine import caller
 from dbcache.stats import logger
 from dbcache.stepcache.tape import Tape
 
+if TYPE_CHECKING:
+    from dbcache.api import Cache
+
 MOST_REQUESTS = 32
 
 
 class Calibration:
     """Calibrates on requests that you run yourself, as in a serving stack.
 
-        profile = Calibration(cache, speedups=[3]).add(lambda: generate(prompt, seed=0))
-
-    Each request first checks what earlier ones have found, and then adds to it. A verdict falls after 2, 4, 8, 16 and
-    32 requests, on the later half of them. After a restart, the requests that are sent again cost no trial.
+    profile = Calibration(cache, speedups=[3]).add(lambda: generate(prompt, seed=0))
     """
 
-    def __init__(self, cache: Cache, speedups: Iterable[float] | None = None) -> None:
+    def __init__(self, cache: "Cache", speedups: Iterable[float] | None = None) -> None:
         target = cache._installation.target
-        self._shop = Workshop(target.identities(), target.ranks())
-        self._tuners = tuners_for(read_speedups(SPEEDUPS if speedups is None else speedups), self._shop)
-        self._challengers: dict[Tuner, list[Tuning]] = {tuner: [] for tuner in self._tuners}
-        self._chosen = {tuner: tuner.default for tuner in self._tuners}
-        self._cases: list[Case] = []
+        self._stream = Stream(Workshop(target.identities(), target.ranks()), speedups)
 
     def add(self, generate: Callable[[], Any]) -> Profile:
         """The profile so far. `generate` is called many times, the last uncached, and must start from one noise."""
 
-        def run(tape: Tape, decode: bool = False) -> None:
+        def run(tape: Tape, decode: bool) -> None:
             with caller.changed(tape=tape):
                 generate()
 
-        if len(self._cases) < MOST_REQUESTS:
-            call = Call(run, self._shop)
+        return self._stream.add(run)
+
+
+class Stream:
+    """Each request checks what earlier ones have found, and then adds to it.
+
+    A verdict falls after 2, 4, 8, 16 and 32 requests, on the later half of them.
+    """
+
+    def __init__(self, shop: Workshop, speedups: Iterable[float] | None) -> None:
+        tuners = tuners_for(read_speedups(SPEEDUPS if speedups is None else speedups), shop)
+        self._shop, self._cases = shop, list[Case]()
+        self._challengers: dict[Tuner, list[Tuning]] = {tuner: [] for tuner in tuners}
+        self._chosen = {tuner: tuner.default for tuner in tuners}
+
+    @property
+    def requests(self) -> int:
+        return len(self._cases)
+
+    def add(self, generate: Generate) -> Profile:
+        if self.requests < MOST_REQUESTS:
+            call = Call(generate, self._shop)
             if why := unfit(call, self._cases):
                 logger.warning("this request does not calibrate, since %s", why)
             else:
                 self._learn(Case.of(call))
-        run(Tape(DBCacheConfig(enabled=False)))
+        generate(Tape(DBCacheConfig(enabled=False)), False)
         return self._cases[0].call.profile.model_copy(update={"tunings": tuple(self._chosen.values())})
 
     def _learn(self, case: Case) -> None:

@@ -29,7 +29,8 @@ PROBED_STEPS = 2  # each expert's first
 
 _UNFOLLOWED = (
     "calibrate needs calls that run a whole loop of several steps, through a scheduler that it can follow, such as "
-    "flow-matching Euler, UniPC, DPM-Solver or DDIM. With another, use speedup= without a profile"
+    "flow-matching Euler, UniPC, DPM-Solver or DDIM; in ComfyUI, one that DBCache speeds up. With another, use "
+    "speedup= without a profile"
 )
 
 

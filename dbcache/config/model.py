@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from pydantic import SerializationInfo, model_serializer, model_validator
 
-from dbcache.config.environment import read_environment
+from dbcache.config.environment import read_environment, switched_off
 from dbcache.config.fields import (
     FOR_THRESHOLD,
     MILD,
@@ -178,6 +178,18 @@ class DBCacheConfig(Fields):
     def _values(self) -> tuple[Any, ...]:
         values = (value for name, value in self if name != "profile" and not (name == "warmup" and self.skips_steps))
         return *values, self.forced_steps, self.follows_floor
+
+
+def given_config(config: DBCacheConfig | Mapping[str, Any] | None, settings: Mapping[str, Any]) -> DBCacheConfig:
+    """What a function's `config` and keywords ask for. With neither, what the environment does."""
+    if config is None:
+        return DBCacheConfig(**settings) if settings else DBCacheConfig.from_env()
+    config = DBCacheConfig.model_validate(config)
+    return overridden(config, settings) if settings else config
+
+
+def unless_switched_off(config: DBCacheConfig) -> DBCacheConfig:
+    return config.replace(enabled=False) if config.enabled and switched_off() else config
 
 
 def overridden(config: DBCacheConfig, changes: Mapping[str, Any]) -> DBCacheConfig:

@@ -64,7 +64,7 @@ class Conditions(Record):
     size: int = Field(default=1, ge=1)  # the values in one sample's latent
     guided: bool = False  # whether a step has more than one guidance branch
     guidance: Annotated[tuple[tuple[str, float], ...], Field(fail_fast=True)] = ()  # the scales, where they are known
-    solver: Literal["linear", "clips", "adds noise"] = "linear"
+    solver: str = "linear"  # or "clips" or "adds noise"; or a sampler's name, where its weights cannot be measured
     weights: Numbers = ()  # of each step's v in the result. They tell one solver from another, whatever its name
 
     def differences(self, other: "Conditions") -> list[str]:

@@ -10,8 +10,7 @@ from typing import Any
 from dbcache import hooks
 from dbcache.adapters.schedulers import Schedule
 from dbcache.config import DBCacheConfig
-from dbcache.config.environment import switched_off
-from dbcache.config.model import overridden, plain_values
+from dbcache.config.model import overridden, plain_values, unless_switched_off
 from dbcache.engine import caller
 from dbcache.engine.request import Request
 from dbcache.engine.session import Session
@@ -67,7 +66,3 @@ class Installation:
         self.find_callback = (lambda: None) if owned is None else weakref.ref(owned)
         for key in self.target.keys:
             hooks.keep(key, owned)
-
-
-def unless_switched_off(config: DBCacheConfig) -> DBCacheConfig:
-    return config.replace(enabled=False) if config.enabled and switched_off() else config

@@ -132,11 +132,8 @@ class Request:
 
     def note(self, note: Note) -> None:
         """Say something in the stats and the log, once."""
-        if note.code not in self.stats.note_codes:
-            self.stats.note_codes.append(note.code)
-            self.stats.notes.append(note.text)
-            if self._ranks.logs and self._tape is None:  # calibration's trials are not the user's requests
-                logger.log(logging.WARNING if note.warns else logging.INFO, note.text)
+        if self.stats.add(note) and self._ranks.logs and self._tape is None:  # a trial is not the user's request
+            logger.log(logging.WARNING if note.warns else logging.INFO, note.text)
 
     def close(self) -> None:
         """Free every tensor, and finish the stats."""

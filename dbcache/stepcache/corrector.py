@@ -23,7 +23,10 @@ from dbcache.stats import Note
 from dbcache.stepcache.guard import Guard
 from dbcache.stepcache.steering import Steering
 
-_UNKNOWN = "no known scheduler steps this loop, so skipped steps are plain reuse, with no payback"
+_UNKNOWN = (
+    "no known scheduler steps this loop, so skipped steps are plain reuse, with no payback. If you know its sigmas, "
+    "use dbcache.cached_denoiser"
+)
 _UNFORESEEN = "the loop uses a scheduler in an unforeseen way, so its remaining skipped steps are plain reuse"
 _NONLINEAR = "the scheduler adds noise or clips, so the threshold rule's errors are not paid back"
 _FELL_BACK = "the pipeline changed its outputs or latents at some skipped steps, which took its own outputs"
@@ -53,7 +56,7 @@ class Corrector:
         self._expected: Tensor | None = None  # the next sample, if nothing but v changes it
         self._offset: Tensor | None = None  # the sum of the paybacks
         if self.solver is None:
-            note(Note("unknown_scheduler", _UNKNOWN, warns=False))
+            note(Note("unknown_scheduler", _UNKNOWN, warns=self._config.skips_steps))
             steering.set_aside("the scheduler is unknown")
 
     @property
@@ -111,7 +114,7 @@ class Corrector:
         self._shards, self.size = self._ranks.shards_of(self._batch(arguments["sample"]))
         if self.solver is not None and self.leader is None:
             name = type(self.schedule.scheduler).__name__
-            self.steering.begin(self.prior, name, self.guided, self.schedule.guidance, self._shards)
+            self.steering.begin(self.prior, name, self.guided, self.schedule.guidance, self._shards, named=False)
         if self.solver is not None and self.solver.weight is None and not self._config.skips_steps:
             self._note(
                 Note("stochastic_scheduler" if self.solver.stochastic else "clipping_scheduler", _NONLINEAR, False)

@@ -48,9 +48,10 @@ class Steering:
         return self._on_first_plan and (self._tape is not None or bool(self._tuning and self._tuning.mixes))
 
     def begin(
-        self, prior: Prior, scheduler: str, guided: bool, guidance: Mapping[str, float], shards: SyncGroup
+        self, prior: Prior, scheduler: str, guided: bool, guidance: Mapping[str, float], shards: SyncGroup, *, named: bool
     ) -> None:
-        """Once the first step has been computed, all is known that a profile must fit."""
+        """After the first step, all is known that a profile must fit. A solver is either measured, or only `named`."""
+        kind = "clips" if prior.path.clips else "adds noise" if prior.path.adds_noise else "linear"
         self._on_first_plan = True
         if self.config.profile is None and self._tape is None:
             return
@@ -61,7 +62,7 @@ class Steering:
             size=prior.size,
             guided=guided,
             guidance=tuple(guidance.items()),
-            solver="clips" if prior.path.clips else "adds noise" if prior.path.adds_noise else "linear",
+            solver=scheduler if named else kind,
             weights=prior.path.weight.round(6).tolist(),
         )
         self._tape = None if self._tape is None or self._tape.is_claimed else self._tape
