@@ -13,7 +13,16 @@ if TYPE_CHECKING:
     from dbcache.calibration import Calibration, calibrate
     from dbcache.denoiser import cached_denoiser
 
-__all__ = ["Cache", "Calibration", "DBCacheConfig", "Profile", "cached_denoiser", "calibrate", "disable_cache", "enable_cache"]
+__all__ = [
+    "Cache",
+    "Calibration",
+    "DBCacheConfig",
+    "Profile",
+    "cached_denoiser",
+    "calibrate",
+    "disable_cache",
+    "enable_cache",
+]
 
 # These need torch, which reading settings should not wait for.
 _LAZY = {

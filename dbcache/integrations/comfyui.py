@@ -93,7 +93,9 @@ class DBCacheCalibrate:
                 logger.info("dbcache: %s is kept as %s", path.name, keep_copy(path).name)
             profile.save(path)
             written[:] = [path]
-            logger.info("dbcache: wrote %s from %d of %d runs: %s", path, stream.requests, MOST_REQUESTS, profile.finding)
+            logger.info(
+                "dbcache: wrote %s from %d of %d runs: %s", path, stream.requests, MOST_REQUESTS, profile.finding
+            )
             return latest[0]
 
         return (_patched(model, calibrate),)

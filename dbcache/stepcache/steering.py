@@ -48,7 +48,14 @@ class Steering:
         return self._on_first_plan and (self._tape is not None or bool(self._tuning and self._tuning.mixes))
 
     def begin(
-        self, prior: Prior, scheduler: str, guided: bool, guidance: Mapping[str, float], shards: SyncGroup, *, named: bool
+        self,
+        prior: Prior,
+        scheduler: str,
+        guided: bool,
+        guidance: Mapping[str, float],
+        shards: SyncGroup,
+        *,
+        named: bool,
     ) -> None:
         """After the first step, all is known that a profile must fit. A solver is either measured, or only `named`."""
         kind = "clips" if prior.path.clips else "adds noise" if prior.path.adds_noise else "linear"
