@@ -151,14 +151,19 @@ class CachedDenoiser:
             self.stats.estimated_error = self._steering.estimated_error
 
     def _why_lost(self, x: Tensor, levels: list[float], advance: int, changed: bool) -> str | None:
-        if advance not in (0, 1) or len(set(levels)) > 1 or not 0 < levels[0] <= self._sigmas[0] * (1 + NEAR):
+        due, after = self._sigmas[self._step : self._step + 2]
+        early = advance == 1 and due - levels[0] > (due - after) / 4  # some second calls lie just past the next sigma
+        if advance not in (0, 1) or early or len(set(levels)) > 1 or not 0 < levels[0] <= self._sigmas[0] * (1 + NEAR):
             return "its calls do not go down the sigmas in order. Wrap the model anew for each run, with its sigmas"
         if self._last is None:
-            self._first = levels[0]
             return None
         if x.shape != self._last[0].shape:
             return "the latent changed its shape"
-        again = self._step == 0 and levels[0] == self._first and not torch.equal(x, self._last[0])
+        again = (
+            self._step == 0
+            and levels[0] * (1 if self._flow else 1 / (1 + levels[0])) == self._last[1]
+            and not torch.equal(x, self._last[0])
+        )
         if advance == 0 and (changed or again):
             return "one step has calls for several latents or prompts. Wrap the function that does guidance and tiling"
         return None

@@ -2,9 +2,6 @@
 
 import torch
 
-from dbcache import demo
-from subjects import comfyui
-
 
 class BundledWan:
     CATEGORY, FUNCTION, RETURN_TYPES = "tests", "load", ("MODEL", "MODEL", "CONDITIONING", "CONDITIONING", "LATENT")
@@ -14,6 +11,9 @@ class BundledWan:
         return {"required": {}}
 
     def load(self):
+        from dbcache import demo  # only now, so that the clone has loaded its own
+        from subjects import comfyui
+
         experts = map(comfyui.wan, ("transformer", "transformer_2"))
         return *experts, *comfyui.conditioning(demo.PROMPTS[:1]), {"samples": torch.zeros(1, 3, 3, 32, 32)}
 

@@ -54,8 +54,9 @@ def k_sample(name, steps, wrap=lambda model, sigmas: model, **options):
 
     torch.manual_seed(0)
     levels = (0.03, 14.6, steps)[: 3 if name == "dpm_fast" else 2] if name in ("dpm_fast", "dpm_adaptive") else [sigmas]
-    start = NOISE.flatten(1) * (1 + sigmas[0] ** 2).sqrt()
-    return getattr(sampling, f"sample_{name}")(wrap(model, sigmas), start, *levels, disable=True, **options), len(calls)
+    start = NOISE[:4].flatten(1)[:, None].repeat(1, 100, 1) * (1 + sigmas[0] ** 2).sqrt()  # as large as FLUX's
+    result = getattr(sampling, f"sample_{name}")(wrap(model, sigmas), start, *levels, disable=True, **options)
+    return result[:, 0], len(calls)
 
 
 def at_speedup(model, sigmas):

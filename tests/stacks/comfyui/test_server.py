@@ -32,7 +32,7 @@ class Server:
 
     def run(self, workflow):
         answer = self.session.post(f"{self.url}/prompt", json={"prompt": workflow}, timeout=60).json()
-        assert answer["node_errors"] == {}, answer
+        assert "prompt_id" in answer and answer["node_errors"] == {}, answer
         while not (history := self.get(f"/history/{answer['prompt_id']}")):
             time.sleep(0.2)
         return history[answer["prompt_id"]]
@@ -48,7 +48,7 @@ def server(tmp_path_factory):
     shutil.copytree(ROOT / "dbcache", (clone := base / "custom_nodes" / "dbcache") / "dbcache")
     for name in ("__init__.py", "pyproject.toml"):
         shutil.copy(ROOT / name, clone)
-    (base / "custom_nodes" / "z_bundled.py").write_text("from tests.stacks.comfyui.bundled_nodes import *\n")
+    shutil.copy(Path(__file__).with_name("bundled_nodes.py"), base / "custom_nodes")
     for workflow in EXAMPLES.values():  # empty files pass for the models while a workflow is validated
         for key, name in (item for node in workflow.values() for item in node["inputs"].items()):
             if str(name).endswith(".safetensors"):
