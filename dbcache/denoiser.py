@@ -1,7 +1,8 @@
 """`cached_denoiser`: the step cache for any `x0 = model(x, sigma)`, with no knowledge of the sampler.
 
 A step's first call is computed or forecast, by the plan. A sampler's further calls in that step are forecast, unless
-the budget has calls to spare. The payback goes into the step's outputs, so the sampler itself carries it to x.
+the budget has calls to spare. The payback is spread over all later outputs, since a multistep sampler would magnify
+a jolt. Meanwhile the model sees x as it would be with all of it paid.
 """
 
 import logging
@@ -97,7 +98,7 @@ class CachedDenoiser:
         self._branches, self._untouched = Branches(watches=True), True
         self._forecaster: Forecaster | None = None
         self._last: tuple[Tensor, float, Tensor] | None = None  # the latest call's x, sigma and v, in the path's terms
-        self._push: Tensor | float = 0  # what is added to v in this step, to shift x
+        self._push: Tensor | None = None  # added to every v, it brings the paybacks to x by the end
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_model"), name)
@@ -121,14 +122,15 @@ class CachedDenoiser:
             self._record(self._off)
             return self._model(x, sigma, *args, **extra)
 
-        level = levels[0] * to_x
-        reason = self._decide(opens, changed)
-        x0 = self._model(x, sigma, *args, **extra) if reason else None
+        level, reason = levels[0] * to_x, self._decide(opens, changed)
+        paid = rows if self._push is None else rows.add(self._push, alpha=self._prior.path.sigma[-1] - level)
+        given = x if paid is rows or not reason else (paid / to_x).view(x.shape).to(x.dtype)
+        x0 = self._model(given, sigma, *args, **extra) if reason else None
         self._record(reason)
         if x0 is not None and (x0.shape != x.shape or (x0.requires_grad and torch.is_grad_enabled())):
             self.give_up("the output has another shape than x, or carries gradients: sample under torch.no_grad()")
             return x0
-        v = self._answer(rows, level, None if x0 is None else (rows - x0.reshape(rows.shape)) / level, opens)
+        v = self._answer(paid, level, None if x0 is None else (paid - x0.reshape(rows.shape)) / level, opens)
         return x0 if x0 is not None and self._untouched else rows.sub(v, alpha=level).view(x.shape).to(x.dtype)
 
     def give_up(self, why: str) -> None:
@@ -140,7 +142,7 @@ class CachedDenoiser:
 
     def close(self) -> None:
         """Free its tensors."""
-        self._off, self._forecaster, self._last, self._push = self._off or Reason.UNFOLLOWED, None, None, 0
+        self._off, self._forecaster, self._last, self._push = self._off or Reason.UNFOLLOWED, None, None, None
         self._branches = Branches(watches=True)
 
     def conclude(self, result: Tensor) -> None:
@@ -217,7 +219,9 @@ class CachedDenoiser:
             self._steering.see(x)
             if v is not None and self._steering.measures:
                 shift = self._steering.mend(step, x, forecaster, shift)
-            self._push = 0 if shift is None else shift / path.weight[step]
+        if shift is not None:
+            x, push = x + shift, shift / (path.sigma[-1] - path.sigma[step])
+            self._push = push if self._push is None else self._push + push
         self._untouched &= v is not None and shift is None
         if v is None:
             v, part = forecaster.predict(step), (sigma - path.sigma[step]) / path.weight[step]
@@ -225,9 +229,11 @@ class CachedDenoiser:
                 forecaster.record(step, v)
             elif part > 0:
                 v = v.lerp(forecaster.predict(step + 1), float(part))
-        self._last = x, sigma, v + self._push
-        self.stats.bytes_held = max(self.stats.bytes_held, forecaster.nbytes + (2 + (shift is not None)) * x.nbytes)
-        return self._last[2]
+        self._last = x, sigma, v
+        self.stats.bytes_held = max(
+            self.stats.bytes_held, forecaster.nbytes + (2 + (self._push is not None)) * x.nbytes
+        )
+        return v if self._push is None else v + self._push
 
     def _record(self, reason: Reason | None) -> None:
         stats, speedup = self.stats, self._steering.speedup

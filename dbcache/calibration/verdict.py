@@ -9,7 +9,7 @@ from dbcache.forecast.path import Array
 
 LEAST_GAIN = 0.3  # dB. It is also the loss that a winner is unlikely to exceed
 USUAL_SPREAD = 3.0  # of gains between samples, in dB. It counts as one more sample, since a few may agree by chance
-SURE = 1.3  # standard errors: 90%, one-sided
+SURE = 2.0  # standard errors. A spread from a few samples is itself unsure, and two challengers have a chance each
 FEWEST_TO_ESTIMATE = 8
 
 
