@@ -19,7 +19,7 @@ from subjects.pretrained import psnr
 pytestmark = pytest.mark.stack
 ROOT = Path(__file__).parents[3]
 EXAMPLES = {path.stem: json.loads(path.read_text()) for path in (ROOT / "example_workflows").glob("*.json")}
-FOLDERS = {"unet": "diffusion_models", "clip": "text_encoders", "vae": "vae"}
+FOLDERS = {"UNETLoader": "diffusion_models", "CLIPLoader": "text_encoders", "VAELoader": "vae"}
 
 
 class Server:
@@ -29,6 +29,19 @@ class Server:
 
     def get(self, path):
         return self.session.get(self.url + path, timeout=60).json()
+
+    def example(self, name):
+        """As the page posts it. A node's widgets have their values in the order of its inputs."""
+        graph, workflow = EXAMPLES[name], {}
+        sources = {link: [str(node), slot] for link, node, slot, *_ in graph["links"]}
+        for node in graph["nodes"]:
+            order = self.get(f"/object_info/{node['type']}")[node["type"]]["input_order"]
+            linked = {each["name"]: sources[each["link"]] for each in node["inputs"] if each.get("link")}
+            widgets = [each for names in order.values() for each in names if each not in linked]
+            values = [value for value in node.get("widgets_values", ()) if value != "randomize"]
+            inputs = linked | dict(zip(widgets, values, strict=False))
+            workflow[str(node["id"])] = {"class_type": node["type"], "inputs": inputs}
+        return workflow
 
     def run(self, workflow):
         answer = self.session.post(f"{self.url}/prompt", json={"prompt": workflow}, timeout=60).json()
@@ -49,10 +62,12 @@ def server(tmp_path_factory):
     for name in ("__init__.py", "pyproject.toml"):
         shutil.copy(ROOT / name, clone)
     shutil.copy(Path(__file__).with_name("bundled_nodes.py"), base / "custom_nodes")
-    for workflow in EXAMPLES.values():  # empty files pass for the models while a workflow is validated
-        for key, name in (item for node in workflow.values() for item in node["inputs"].items()):
-            if str(name).endswith(".safetensors"):
-                (folder := base / "models" / FOLDERS[key.split("_")[0]]).mkdir(parents=True, exist_ok=True)
+    for node in (node for example in EXAMPLES.values() for node in example["nodes"]):
+        for name in node.get("widgets_values", ()):
+            if str(name).endswith(".safetensors"):  # empty files pass for the models while a workflow is validated
+                (folder := base / "models" / FOLDERS[node["type"].removeprefix("Dual")]).mkdir(
+                    parents=True, exist_ok=True
+                )
                 (folder / name).touch()
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -81,13 +96,15 @@ def test_the_nodes_load_from_the_clone_and_explain_themselves(server, name):
 
 @pytest.mark.parametrize("name", ["wan2.2-t2v", "flux"])
 def test_an_example_validates_and_fails_only_for_want_of_weights(server, name):
-    (failure,) = (data for kind, data in server.run(EXAMPLES[name])["status"]["messages"] if kind == "execution_error")
+    (failure,) = (
+        data for kind, data in server.run(server.example(name))["status"]["messages"] if kind == "execution_error"
+    )
     assert "Loader" in failure["node_type"]
 
 
-def on_the_bundled_model(cached):
+def on_the_bundled_model(example, cached):
     """The example for Wan2.2, from its cache nodes to its samplers."""
-    workflow = json.loads(json.dumps({key: EXAMPLES["wan2.2-t2v"][key] for key in ("5", "6", "11", "12")}))
+    workflow = {key: example[key] for key in ("5", "6", "11", "12")}
     workflow["1"] = {"class_type": "BundledWan", "inputs": {}}
     workflow["13"] = {"class_type": "SaveLatent", "inputs": {"samples": ["12", 0], "filename_prefix": str(cached)}}
     workflow["11"]["inputs"] |= {"latent_image": ["1", 4], "end_at_step": 17}
@@ -102,7 +119,7 @@ def on_the_bundled_model(cached):
 def test_a_posted_workflow_runs_and_logs_a_line_for_each_sampler(server):
     latents = []
     for cached in (True, False):
-        history = server.run(on_the_bundled_model(cached))
+        history = server.run(on_the_bundled_model(server.example("wan2.2-t2v"), cached))
         assert history["status"]["status_str"] == "success", server.log[-3000:]
         latents.append(load_file(next((server.base / "output").glob(f"{cached}*")))["latent_tensor"])
     assert re.findall(r"dbcache: euler made (\d+) model calls of (\d+)", server.log) == [("8", "17"), ("7", "23")]
