@@ -148,6 +148,8 @@ class Request:
             return
         if self.stats.completed and (why := self.stats.why_nothing_was_skipped()):
             self.note(Note("nothing_skipped", why))  # first, since it explains the cache's own notes
+        if self.corrector is not None and self.stats.completed and any(self._skipped.values()):
+            self.corrector.check_it_stepped()
         cache.close(completed=self.stats.completed)
         if self._ranks.logs:
             logger.debug("%s", self.stats)

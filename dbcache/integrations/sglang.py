@@ -22,12 +22,14 @@ _STAGE = "pipelines_core.stages.denoising:DenoisingStage"
 _HOOKS = {
     "pipelines_core:build_pipeline": "start",
     "pipelines_core.stages.base:PipelineStage.__call__": "watch_stage",
+    _STAGE + "._cache_dit_requested": "is_requested",
     _STAGE + "._maybe_enable_cache_dit": "prepare",
     _STAGE + "._run_denoising_loop": "run_loop",
 }
 _ALSO_USED = (
     *(f"distributed.parallel_state:get_{kind}_group" for kind in ("sp", "tp", "cfg")),
     "cache.cache_dit_integration:resolve_cache_dit_request_overrides",
+    "server_args.server_args:ServerArgs.is_arg_explicitly_set",
     "utils.logging_utils:init_logger",
     "pipelines_core.stages.denoising:DenoisingContext.to_kwargs",
     _STAGE + "._build_cache_dit_config",
@@ -79,9 +81,17 @@ def register() -> None:
         _add_hooks(Plugin(own))
     except (ValueError, RuntimeError) as error:
         raise SystemExit(f"dbcache: {error}") from None
-    # SGLang reads this to keep clear of what breaks a cache: graph capture, and fusions across blocks.
-    if "enabled" in own.model_fields_set or not os.environ.get(_SWITCH):
+    # SGLang reads this to keep clear of what breaks a cache of blocks. It costs FSDP and automatic offloading.
+    if _on_by_default(own) and not _skips_steps(own):
         os.environ[_SWITCH] = "true"
+
+
+def _on_by_default(own: DBCacheConfig) -> bool:
+    return "enabled" in own.model_fields_set or not os.environ.get(_SWITCH)
+
+
+def _skips_steps(own: DBCacheConfig) -> bool:
+    return own.skips_steps and own.rule_was_chosen
 
 
 def _add_hooks(plugin: "Plugin") -> None:
@@ -102,12 +112,14 @@ class Plugin:
     """The hooks. Each is given SGLang's own function first."""
 
     def __init__(self, own: DBCacheConfig) -> None:
-        self._own = own
+        self._own, self._on_by_default = own, _on_by_default(own)
         self._service = common.Service(lambda line: _log().info(line))
         self._steps: Any = None  # of the loop that is about to run, or of each of its experts
         self._loops_seen = 0
 
     def start(self, build_pipeline: Callable[..., Any], server_args: Any) -> Any:
+        if not server_args.is_arg_explicitly_set("enable_breakable_cuda_graph"):
+            server_args.enable_breakable_cuda_graph = False  # SGLang may have chosen it, unaware of the cache
         for name, why in _REFUSED_ARGUMENTS.items():
             if getattr(server_args, name):
                 raise ValueError(f"dbcache: {why}, {_MEND}")
@@ -121,6 +133,9 @@ class Plugin:
         theirs = {name: text for name, text in os.environ.items() if name.startswith("SGLANG_CACHE_DIT_")}
         self._service.announce(common.lay_over(common.as_cache_dit(DBCacheConfig.from_env(theirs)), self._own))
         return pipeline
+
+    def is_requested(self, requested: Callable[..., bool], stage: Any) -> bool:
+        return self._on_by_default or requested(stage)
 
     def watch_stage(self, call: Callable[..., Any], stage: Any, batch: Any, server_args: Any) -> Any:
         """Only running a stage tells whether it takes the shared loop: some do so for some requests alone."""

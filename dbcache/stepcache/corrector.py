@@ -102,6 +102,10 @@ class Corrector:
             self._conclude(result[0])
         return result
 
+    def check_it_stepped(self) -> None:
+        if self._step == 0:
+            self._note(Note("unknown_scheduler", _UNKNOWN, warns=self._config.skips_steps))
+
     def close(self) -> None:
         self._state = self._expected = self._offset = self._shape = None
 

@@ -296,7 +296,7 @@ REFUSED = {
     "DMDCalibratorConfig": lambda model: ours.enable_cache(model, config(ours, 1), theirs.DMDCalibratorConfig()),
     "FoCaCalibratorConfig": lambda model: ours.FoCaCalibratorConfig,
     "cache_type": lambda model: ours.enable_cache(model, config(ours, 1, cache_type="DBPrune")),
-    "force_refresh_step_hint": lambda model: ours.refresh_context(model, force_refresh_step_hint=3),
+    "force_refresh_step_hint": lambda model: ours.refresh_context(model, force_refresh_step_hint=1),
     "enable_dmd": lambda model: ours.refresh_context(model, enable_dmd=True),
     "max_warmup_steps": lambda model: ours.refresh_context(model, cache_config=config(ours, 1), max_warmup_steps=1),
     "steps_computation_mask": lambda model: ours.refresh_context(model, steps_computation_mask="fast"),

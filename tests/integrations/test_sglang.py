@@ -119,3 +119,13 @@ def test_a_missing_registry_names_the_tested_version(monkeypatch):
     monkeypatch.setenv("DBCACHE_SPEEDUP", "3")
     with pytest.raises(SystemExit, match=r"tested with sglang 1\.0\.1"):
         plugin.register()
+
+
+@pytest.mark.parametrize(("name", "value", "switch"), [("SPEEDUP", "3", ""), ("THRESHOLD", "0.2", "true")])
+def test_only_the_threshold_rule_sets_the_switch_that_costs_offloading(name, value, switch, monkeypatch):
+    added = []
+    monkeypatch.setenv("SGLANG_CACHE_DIT_ENABLED", "")
+    monkeypatch.setenv(f"DBCACHE_{name}", value)
+    monkeypatch.setattr(plugin, "_add_hooks", added.append)
+    plugin.register()
+    assert os.environ["SGLANG_CACHE_DIT_ENABLED"] == switch and added[0].is_requested(lambda stage: False, None)

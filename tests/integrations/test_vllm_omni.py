@@ -9,6 +9,8 @@ import pytest
 
 from dbcache import DBCacheConfig
 from dbcache.integrations import vllm_omni
+from dbcache.integrations.vllm_omni.requests import tokens_of_rank
+from dbcache.integrations.vllm_omni.settings import fit_to_experts
 
 
 @dataclass
@@ -28,7 +30,7 @@ def their_mask(preset, steps):
 
 def fitted(steps, **settings):
     config = DBCacheConfig(**settings)
-    return config.replace(**vllm_omni.fit_to_experts(config, steps))
+    return config.replace(**fit_to_experts(config, steps))
 
 
 @pytest.mark.parametrize(
@@ -85,8 +87,8 @@ def test_what_the_user_spells_out_stays():
 
 
 def test_padding_is_left_out():
-    assert [vllm_omni.tokens_of_rank(75, 1, rank, 2) for rank in range(2)] == [38, 37]
-    assert [vllm_omni.tokens_of_rank(5, 3, rank, 4) for rank in range(4)] == [2, 2, 1, 0]
+    assert [tokens_of_rank(75, 1, rank, 2) for rank in range(2)] == [38, 37]
+    assert [tokens_of_rank(5, 3, rank, 4) for rank in range(4)] == [2, 2, 1, 0]
 
 
 def test_moved_internals_are_one_error(monkeypatch):

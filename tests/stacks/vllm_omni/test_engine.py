@@ -95,17 +95,21 @@ def test_calibration(checkpoint, uncached, tmp_path):
     ("kind", "boundary_ratio", "cache_config"),
     [
         ("t2v", 0.875, {}),
-        ("t2v", None, {"scm_steps_mask_policy": "fast", "enable_taylorseer": True, "Bn_compute_blocks": 1}),
+        ("t2v", 0.7, {"scm_steps_mask_policy": "fast", "enable_taylorseer": True, "Bn_compute_blocks": 1}),
         ("i2v", 0.7, {"scm_steps_mask_policy": "medium", "scm_steps_policy": "static"}),
         ("ti2v", None, {"scm_steps_mask_policy": "medium"}),
     ],
 )
 def test_wan_equals_cache_dit(checkpoint, kind, boundary_ratio, cache_config, lines):
+    """With no flow shift, since the stack then counts each expert's steps right."""
+
     def run(engine):
         image = None if kind == "t2v" else IMAGE
         return [engine.wan(image=image, num_inference_steps=steps, size=(16, 16)) for steps in (7, 40)]
 
-    theirs, ours = both_backends(checkpoint(kind), run, cache_config=cache_config, boundary_ratio=boundary_ratio)
+    theirs, ours = both_backends(
+        checkpoint(kind), run, cache_config=cache_config, boundary_ratio=boundary_ratio, flow_shift=1.0
+    )
     rounding = 1e-5 if "enable_taylorseer" in cache_config else 0
     assert_same(theirs[1], ours[1], ALL_BLOCKS, rounding)
     assert ours[0].blocks == theirs[0].blocks and ours[0].error(theirs[0]) <= rounding  # too few steps for a preset
@@ -114,13 +118,11 @@ def test_wan_equals_cache_dit(checkpoint, kind, boundary_ratio, cache_config, li
     assert len(lines) == 3
 
 
-def test_our_backend_equals_cache_dit_where_the_stack_counts_right(checkpoint):
-    """That is without a flow shift."""
+def test_both_names_count_each_experts_steps_right_under_a_flow_shift(checkpoint):
     settings = {"scm_steps_mask_policy": "medium", "max_continuous_cached_steps": -1, "residual_diff_threshold": 0.6}
     results = []
     for backend in ("cache_dit", "dbcache"):
-        arguments = {"cache_backend": backend, "cache_config": settings, "flow_shift": 1.0, "boundary_ratio": 0.7}
-        with start(checkpoint("t2v"), **arguments) as engine:
+        with start(checkpoint("t2v"), TAKE_OVER, cache_backend=backend, cache_config=settings) as engine:
             results.append(engine.wan(size=(16, 16)))
     assert_same(*results, ALL_BLOCKS)
 

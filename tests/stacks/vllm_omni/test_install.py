@@ -37,3 +37,19 @@ assert set(sys.modules) == before, set(sys.modules) - before
 assert Config.__post_init__.__wrapped__ is original
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_variable_alone_does_not_get_past_the_stacks_guard_on_offloading(monkeypatch):
+    from vllm_omni.diffusion.data import DiffusionParallelConfig, OmniDiffusionConfig
+    from vllm_omni.diffusion.offloader.config import resolve_offload
+
+    from dbcache.integrations.vllm_omni import register
+
+    def offload():
+        parallel = DiffusionParallelConfig(data_parallel_size=2)
+        return resolve_offload(OmniDiffusionConfig(parallel_config=parallel, enable_distributed_layerwise_offload=True))
+
+    register()
+    assert offload().any_allgather
+    monkeypatch.setenv("DBCACHE_SPEEDUP", "3")
+    pytest.raises(ValueError, offload).match("cannot be combined with DLO AllGather")

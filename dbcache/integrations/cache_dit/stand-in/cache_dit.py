@@ -1,0 +1,10 @@
+"""Stands in for cache-dit, where this folder is on PYTHONPATH."""
+
+import sys
+
+from dbcache.integrations import cache_dit, common
+from dbcache.stats import logger
+
+if ignored := [name for name in common.own_variables() if name != "DBCACHE_ENABLED"]:
+    logger.warning("%s does nothing here: the stack's own settings for cache-dit apply", " and ".join(ignored))
+sys.modules[__name__] = cache_dit
