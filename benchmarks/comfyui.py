@@ -25,6 +25,9 @@ def cifar(sampler):
 
 def wan(sampler):
     experts = [comfyui.wan("transformer"), comfyui.wan("transformer_2")]
+    for expert in experts:
+        # EasyCache writes to the network's input. In half precision that is a copy, but in ours it would be x itself.
+        expert.add_wrapper("diffusion_model", lambda run, x, *args, **kwargs: run(x.clone(), *args, **kwargs))
     return experts, lambda models, steps: comfyui.two_samplers(models, EVALUATION[:SAMPLES], FIRST_SEED, steps, sampler)
 
 

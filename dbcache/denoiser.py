@@ -12,7 +12,6 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,10 +26,9 @@ from dbcache.forecast.path import Array, Path
 from dbcache.forecast.prior import Prior
 from dbcache.masks import fit_mask
 from dbcache.stats import Decision, Note, Reason, Stats, logger
+from dbcache.stepcache.sigmas import locate, read_sigmas
 from dbcache.stepcache.steering import Steering, computed_steps
 from dbcache.stepcache.tape import Tape
-
-NEAR = 1e-3  # of a sigma: samplers round it, and some move the first a little
 
 
 def cached_denoiser(
@@ -59,15 +57,6 @@ def cached_denoiser(
         raise ValueError("cached_denoiser skips whole calls, so it takes speedup= or plan=, and not the threshold rule")
     switch = 0 if boundary is None else int((levels[:-1] >= boundary).sum()) % (len(levels) - 1)
     return CachedDenoiser(model, levels, config, flow, Host(switch=switch or None))
-
-
-def read_sigmas(sigmas: Any, flow: bool) -> Array:
-    levels = np.array(sigmas.tolist() if isinstance(sigmas, Tensor) else sigmas, dtype=np.float64)
-    if levels.ndim != 1 or len(levels) < 2 or not (np.isfinite(levels).all() and (np.diff(levels) < 0).all()):
-        raise ValueError("sigmas must be a falling list of noise levels: one for each step, and one for the end")
-    if levels[-1] < 0 or (flow and levels[0] > 1 + NEAR):
-        raise ValueError(f"sigmas run from {levels[0]:g} to {levels[-1]:g}, but lie from 0, and with flow=True up to 1")
-    return levels
 
 
 class Host(NamedTuple):
@@ -104,9 +93,11 @@ class CachedDenoiser:
         return getattr(object.__getattribute__(self, "_model"), name)
 
     def __call__(self, x: Tensor, sigma: Any, *args: Any, **extra: Any) -> Tensor:
-        levels = torch.as_tensor(sigma).flatten().tolist()
-        step = min(max(int((levels[0] <= self._sigmas * (1 + NEAR)).sum()) - 1, 0), self.stats.steps - 1)
-        opens, self._step = step > self._step, max(step, before := self._step)
+        told = torch.as_tensor(sigma, dtype=None if isinstance(sigma, Tensor) else torch.float64)
+        grid = torch.tensor(self._sigmas, device="cpu").to(told.dtype).tolist()  # as the sampler has rounded them
+        levels, before = told.flatten().tolist(), self._step
+        self._step, on_course = locate(levels[0], grid, before)
+        opens = self._step > before
         self._calls[self._step] += 1
         self.stats.completed = self._step == self.stats.steps - 1
         self.stats.seconds = time.perf_counter() - self._began
@@ -116,7 +107,7 @@ class CachedDenoiser:
             self._branches.next_step()
             arguments = {"x": x, "args": args, **extra}
             changed = self._branches.identify("", None, arguments, signature_of(arguments))[1] and before >= 0
-            if why := self._why_lost(rows, levels, step - before, changed):
+            if why := self._why_lost(rows, levels[0] * to_x, on_course and len(set(levels)) == 1, opens, changed):
                 self.give_up(why)
         if self._off is not None:
             self._record(self._off)
@@ -152,21 +143,15 @@ class CachedDenoiser:
             self._steering.conclude(self._forecaster, rows, self._prior)
             self.stats.estimated_error = self._steering.estimated_error
 
-    def _why_lost(self, x: Tensor, levels: list[float], advance: int, changed: bool) -> str | None:
-        due, after = self._sigmas[self._step : self._step + 2]
-        early = advance == 1 and due - levels[0] > (due - after) / 4  # some second calls lie just past the next sigma
-        if advance not in (0, 1) or early or len(set(levels)) > 1 or not 0 < levels[0] <= self._sigmas[0] * (1 + NEAR):
+    def _why_lost(self, x: Tensor, sigma: float, on_course: bool, opens: bool, changed: bool) -> str | None:
+        if not on_course:
             return "its calls do not go down the sigmas in order. Wrap the model anew for each run, with its sigmas"
         if self._last is None:
             return None
         if x.shape != self._last[0].shape:
             return "the latent changed its shape"
-        again = (
-            self._step == 0
-            and levels[0] * (1 if self._flow else 1 / (1 + levels[0])) == self._last[1]
-            and not torch.equal(x, self._last[0])
-        )
-        if advance == 0 and (changed or again):
+        again = self._step == 0 and sigma == self._last[1] and not torch.equal(x, self._last[0])
+        if not opens and (changed or again):
             return "one step has calls for several latents or prompts. Wrap the function that does guidance and tiling"
         return None
 

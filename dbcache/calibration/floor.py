@@ -3,16 +3,16 @@
 import math
 from collections.abc import Callable, Sequence
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dbcache.bench.floor import Floor
 from dbcache.bench.metrics import score
 from dbcache.bench.perceptual import Perceptual
-from dbcache.bench.results import Sample
 from dbcache.calibration.trials import Case, measured
 from dbcache.config.findings import AIMED_SHARE, CONFIDENCE, Held, Tuning
+from dbcache.forecast.path import Array
 
 LADDER = (1.25, 1.5, 2.0, 2.5, 3.0, 3.5, 4.0, 5.0, 6.0, 8.0)
 LEAST_TUNED = 2  # below this speedup little is gained by tuning, and each trial is dear
@@ -24,17 +24,23 @@ class FloorMissed(ValueError):
     """No speedup held the floor."""
 
 
-def judge_by(floor: Floor) -> Callable[[Any, Any], list[bool]]:
-    """Pictures are arrays of samples, frames, height, width and channels."""
+class Scores(NamedTuple):
+    psnr: float
+    ssim: float
+    perceptual: float
+
+
+def judge_by(floor: Floor) -> Callable[[Any, Any], Array]:
+    """Gives each sample's `Scores`. Pictures are arrays of samples, frames, height, width and channels."""
     distance = Perceptual() if floor.perceptual is not None else None
 
-    def holds(reference: Any, frames: Any) -> bool:
+    def scores(reference: Any, frames: Any) -> Scores:
         if not np.isfinite(frames).all():
-            return False
-        perceptual = distance(reference, frames) if distance else None
-        return not floor.misses(Sample.model_construct(**dict(score(reference, frames)), perceptual=perceptual))
+            return Scores(-math.inf, -math.inf, math.inf)
+        found = score(reference, frames)
+        return Scores(found.psnr, found.ssim, distance(np.array(reference), frames) if distance else math.inf)
 
-    return lambda references, pictures: list(map(holds, references, pictures))
+    return lambda references, pictures: np.array(list(map(scores, references, pictures)))
 
 
 def climb(floor: Floor, rungs: Sequence[Callable[[], Tuning]], unseen: Sequence[Case], calls: int) -> Held:
@@ -42,7 +48,7 @@ def climb(floor: Floor, rungs: Sequence[Callable[[], Tuning]], unseen: Sequence[
     held, samples = None, sum(len(case.rows) for case in unseen)
     for tune in rungs:
         tuning = tune()
-        if not all(measured([case], tuning, "holds").all() for case in unseen):
+        if any(floor.misses(Scores(*each)) for case in unseen for each in measured([case], tuning, "scores")):
             break
         held = tuning.speedup
     if held is None:

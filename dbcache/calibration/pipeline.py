@@ -9,6 +9,7 @@ from datetime import timedelta
 from typing import Any
 
 import numpy as np
+import torch
 from rich.console import Console
 
 from dbcache import hooks
@@ -28,6 +29,7 @@ from dbcache.stepcache.steering import FEWEST_STEPS, computed_steps
 from dbcache.stepcache.tape import Tape
 
 MOST_FITTED_CALLS = 16
+FOR_FEW_STEPS = (2.0, 1.33)  # where the usual speedups would leave too few
 
 
 def calibrate(
@@ -67,15 +69,16 @@ def calibrate(
             logger.warning("calls[%d] is left out, since %s", index, why)
         else:
             cases.append(Case.of(call))
+    if len({case.call.noise.tobytes() for case in cases}) < len(cases):
+        logger.warning("some calls start from the same noise, which overstates what is found: give each its own seed")
     steps = cases[0].call.steps
-    by_count = {computed_steps(steps, each): each for each in (sorted(ladder) if floor.limits else ladder)}
-    ladder = [each for count, each in by_count.items() if speedups is not None or count >= FEWEST_STEPS]
-    try:
-        found = _hold(floor, judge, ladder, cases, shop) if floor.limits else _tune(ladder, cases, shop)
-    except floors.FloorMissed:
-        _discard(cases)
-        raise
-    _discard(cases)
+    if speedups is None:
+        ladder = [each for each in ladder if computed_steps(steps, each) >= FEWEST_STEPS]
+        ladder = ladder or [each for each in FOR_FEW_STEPS if computed_steps(steps, each) >= FEWEST_STEPS][:1]
+    ladder = list({computed_steps(steps, each): each for each in (sorted(ladder) if floor.limits else ladder)}.values())
+    found = _hold(floor, judge, ladder, cases, shop) if floor.limits else _tune(ladder, cases, shop)
+    for case in cases:  # not after a missed floor, so that a lower one costs no trial
+        case.call.discard()
     profile = cases[0].call.profile.model_copy(update=found)
     logger.info("%s", profile.finding)
     return profile
@@ -101,11 +104,6 @@ def _hold(floor: Floor, judge: Any, ladder: Sequence[float], cases: Sequence[Cas
 
     held = floors.climb(floor, [functools.partial(tune, each) for each in ladder], unseen, len(cases))
     return {"tunings": tuple(tunings), "floor": held}
-
-
-def _discard(cases: Sequence[Case]) -> None:
-    for case in cases:
-        case.call.discard()
 
 
 class Meter:
@@ -137,16 +135,19 @@ def _generate(installation: Installation, call: Mapping[str, Any], seed: int, ta
     return frames.reshape(len(tape.x[0]), -1, *frames.shape[-3:])
 
 
-def _name(call: Mapping[str, Any], floor: Floor) -> str:
-    """Its plain arguments. Tensors, images and weights show in the first step."""
-    return json.dumps([call, str(floor)], sort_keys=True, default=lambda value: type(value).__name__, skipkeys=True)
+def _name(call: Mapping[str, Any], floor: Floor) -> str | None:
+    """Its plain arguments. Tensors, images and weights show in the first step, but a callback may act at any."""
+    if any(map(callable, call.values())):
+        return None
+    facts = [call, floor.perceptual is not None]
+    return json.dumps(facts, sort_keys=True, default=lambda value: type(value).__name__, skipkeys=True)
 
 
 def _takes_output_type(pipe: Any) -> bool:
     return "output_type" in inspect.signature(pipe.__call__).parameters
 
 
-def _checked(target: Target, calls: Any, *, decodes: bool) -> list[Mapping[str, Any]]:
+def _checked(target: Target, calls: Any, *, decodes: bool) -> list[dict[str, Any]]:
     if target.pipe is None:
         raise TypeError("calibrate takes a pipeline, since it has to run whole calls")
     calls = [] if isinstance(calls, Mapping | str) else list(calls)
@@ -156,4 +157,10 @@ def _checked(target: Target, calls: Any, *, decodes: bool) -> list[Mapping[str, 
         check_call(target.pipe, call, f"calls[{index}]")
     if decodes and not _takes_output_type(target.pipe):
         raise ValueError("a floor is checked on pictures, so the pipeline must take output_type='np'")
-    return [dict(call) for call in calls]
+    # In a loop of calls, a shared generator would give each a noise of its own. Here each starts from a copy.
+    checked = [dict(call) for call in calls]
+    for index, call in enumerate(checked):
+        shared = call.get("generator")
+        if isinstance(shared, torch.Generator) and any(shared is each.get("generator") for each in calls[:index]):
+            call["generator"] = torch.Generator(shared.device).manual_seed((shared.initial_seed() + index) % 2**63)
+    return checked

@@ -1,6 +1,7 @@
 """Calibration on requests that come one by one, and cannot be run again later."""
 
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dbcache.calibration.trials import Call, Case, Generate, Workshop, unfit
@@ -8,13 +9,14 @@ from dbcache.calibration.tuner import ROUNDS, SPEEDUPS, Tuner, read_speedups, tu
 from dbcache.config import DBCacheConfig, Profile
 from dbcache.config.findings import Tuning
 from dbcache.engine import caller
+from dbcache.files import keep_copy
 from dbcache.stats import logger
 from dbcache.stepcache.tape import Tape
 
 if TYPE_CHECKING:
     from dbcache.api import Cache
 
-MOST_REQUESTS = 32
+FEWEST_TO_REPLACE, MOST_REQUESTS = 8, 32
 
 
 class Calibration:
@@ -25,7 +27,7 @@ class Calibration:
 
     def __init__(self, cache: "Cache", speedups: Iterable[float] | None = None) -> None:
         target = cache._installation.target
-        self._stream = Stream(Workshop(target.identities(), target.ranks()), speedups)
+        self.stream = Stream(Workshop(target.identities(), target.ranks()), speedups)
 
     def add(self, generate: Callable[[], Any]) -> Profile:
         """The profile so far. `generate` is called many times, the last uncached, and must start from one noise."""
@@ -34,7 +36,7 @@ class Calibration:
             with caller.changed(tape=tape):
                 generate()
 
-        return self._stream.add(run)
+        return self.stream.add(run)
 
 
 class Stream:
@@ -45,7 +47,7 @@ class Stream:
 
     def __init__(self, shop: Workshop, speedups: Iterable[float] | None) -> None:
         tuners = tuners_for(read_speedups(SPEEDUPS if speedups is None else speedups), shop)
-        self._shop, self._cases = shop, list[Case]()
+        self._shop, self._cases, self._has_saved = shop, list[Case](), False
         self._challengers: dict[Tuner, list[Tuning]] = {tuner: [] for tuner in tuners}
         self._chosen = {tuner: tuner.default for tuner in tuners}
 
@@ -59,9 +61,35 @@ class Stream:
             if why := unfit(call, self._cases):
                 logger.warning("this request does not calibrate, since %s", why)
             else:
-                self._learn(Case.of(call))
+                self._learn_whole(Case.of(call))
         generate(Tape(DBCacheConfig(enabled=False)), False)
+        return self.profile
+
+    @property
+    def profile(self) -> Profile:
         return self._cases[0].call.profile.model_copy(update={"tunings": tuple(self._chosen.values())})
+
+    def save(self, path: Path) -> str:
+        """Returns a line for the log. An older profile stays until this one has had a fair trial."""
+        older = not self._has_saved and path.exists() and path.stat().st_size > 0
+        if older and self.requests < FEWEST_TO_REPLACE:
+            return f"calibrated on {self.requests} requests; the older {path} stays until the {FEWEST_TO_REPLACE}th"
+        kept = f", and kept the older as {keep_copy(path).name}" if older and self._shop.ranks.logs else ""
+        if self._shop.ranks.logs:
+            self.profile.save(path)
+        self._has_saved = True
+        return f"calibrated on {self.requests} requests, wrote {path}{kept}: {self.profile.finding}"
+
+    def _learn_whole(self, case: Case) -> None:
+        """A request that fails or is cancelled leaves nothing behind."""
+        try:
+            self._learn(case)
+        except BaseException:
+            for tuner in self._chosen:
+                tuner.forget(case)
+            raise
+        finally:
+            case.call.close()
 
     def _learn(self, case: Case) -> None:
         cases, found = [*self._cases, case], {}
@@ -79,6 +107,5 @@ class Stream:
                 self._chosen = {tuner: tuner.choose(each, unseen) for tuner, each in self._challengers.items()}
             self._challengers = found
         self._cases = cases
-        case.call.close()
         for each in cases if len(cases) == MOST_REQUESTS else ():
             each.call.discard()

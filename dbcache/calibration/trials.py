@@ -1,23 +1,18 @@
-"""Running one request under many settings, none of them twice. What a run gave is kept on disk, to resume from."""
+"""Running one request under many settings, none of them twice."""
 
 import hashlib
-import shutil
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any, TypeVar
-from zipfile import BadZipFile
 
 import numpy as np
-from platformdirs import user_cache_path
 
 from dbcache.adapters.distributed import SyncGroup
 from dbcache.calibration.shifts import gram_of
+from dbcache.calibration.store import Store
 from dbcache.config import DBCacheConfig, Profile
 from dbcache.config.findings import Tuning
 from dbcache.config.profile import MAX_STEPS, VERSION, Identity
-from dbcache.files import whole
 from dbcache.forecast import constants
 from dbcache.forecast.path import Array
 from dbcache.stepcache.tape import Tape
@@ -34,14 +29,13 @@ _UNFOLLOWED = (
 )
 
 
-@dataclass
 class Workshop:
-    """What the calls of one calibration share."""
+    """What the calls of one calibration share. `on_run` is told each run's work, in uncached generations."""
 
-    experts: Mapping[str, Identity]
-    ranks: SyncGroup = field(default_factory=SyncGroup)
-    folder: Path = field(default_factory=lambda: user_cache_path("dbcache") / "calibration")
-    on_run: Callable[[float], None] = lambda work: None  # told of each run's work, in uncached generations
+    def __init__(
+        self, experts: Mapping[str, Identity], ranks: SyncGroup, on_run: Callable[[float], None] = lambda work: None
+    ) -> None:
+        self.experts, self.ranks, self.on_run, self.store = experts, ranks, on_run, Store(writes=ranks.logs)
 
     def agreed(self, value: T) -> T:
         """The first rank's. Ranks may round differently, and must still run the same trials."""
@@ -58,29 +52,30 @@ class Trial:
     error: Array  # |result - uncached| / |uncached|
     estimate: Array
     gram: Array  # for `fit_mixes`
-    holds: Array  # whether the picture holds the floor, if this call is judged by one
+    scores: Array  # of the pictures, if this call has a judge
 
 
 class Call:
     """One request. `generate` runs it under a tape's config, from the same noise each time."""
 
-    def __init__(self, generate: Generate, shop: Workshop, name: str = "") -> None:
-        """Runs the first step alone. That tells the conditions, and this request from any other of the same `name`."""
+    def __init__(self, generate: Generate, shop: Workshop, name: str | None = None) -> None:
+        """A call is known by its uncached run. If a `name` tells what acts later, its first step is enough."""
         self._generate: Generate | None = generate
         self._shop = shop
-        self.judge: Callable[[Any, Any], Sequence[bool]] | None = None  # of the uncached pictures and a trial's
+        self.judge: Callable[[Any, Any], Array] | None = None  # of the uncached pictures and a trial's
         self.trials: dict[Tuning, Trial] = {}
-        probe, _ = self._run(DBCacheConfig(speedup=MAX_STEPS), None)
-        self.prior, self._noise = probe.prior, probe.x[0]
+        probe, _ = self._run(DBCacheConfig(speedup=1 if name is None else MAX_STEPS), None)
+        self.prior, self.noise = probe.prior, probe.x[0]
         conditions = dict(shop.agreed(probe.conditions))
         self.profile = Profile(version=VERSION, experts=tuple(shop.experts.items()), **conditions)
         facts = f"{name}{self.profile.model_dump_json()}{constants.CONSTANTS}"
         self.key = shop.agreed(_digest(facts.encode(), np.stack(probe.x).tobytes()))
-        self._x: Array | None = None
+        self._x: Array | None = shop.agreed(np.stack(probe.x)) if name is None else None
+        self._pictures: Any = None
 
     @property
     def samples(self) -> int:
-        return len(self._noise)
+        return len(self.noise)
 
     @property
     def steps(self) -> int:
@@ -88,10 +83,14 @@ class Call:
 
     def uncached(self) -> Array:
         """The sketches of x, before each step and at the end."""
-        if self._x is None:
+        if self.judge is not None and self._pictures is None:
+            self._pictures = self._shop.store.load(self.key, "pictures.npy")
+        if self._shop.agreed(self.judge is not None and self._pictures is None):
+            self._x = self._kept("uncached", self._record, anew=True)["x"]
+        elif self._x is None:
             self._x = self._kept("uncached", self._record)["x"]
-            if not np.isfinite(self._x).all():
-                raise ValueError("the model gave NaN or infinity without the cache: check its dtype and the calls")
+        if not np.isfinite(self._x).all():
+            raise ValueError("the model gave NaN or infinity without the cache: check its dtype and the calls")
         return self._x
 
     def trial(self, tuning: Tuning) -> Trial:
@@ -105,27 +104,26 @@ class Call:
 
     def close(self) -> None:
         """Let go of the request. The trials so far can still be read."""
-        self._generate = self._x = None
+        self._generate = self._x = self._pictures = None
 
     def discard(self) -> None:
-        """Remove what is on disk."""
-        if self._shop.ranks.logs:
-            shutil.rmtree(self._shop.folder / self.key, ignore_errors=True)
+        self.close()
+        self._shop.store.discard(self.key)
 
     def _record(self) -> Arrays:
-        tape, pictures = self._run(DBCacheConfig(speedup=1), self._noise)
-        if self.judge is not None and (path := self._path("pictures.npy")):
-            with whole(path) as file:
-                np.save(file, pictures)
+        tape, pictures = self._run(DBCacheConfig(speedup=1), self.noise)
+        if self.judge is not None and self._shop.ranks.logs:
+            self._shop.store.save(self.key, "pictures.npy", lambda file: np.save(file, pictures))
+            on_disk = self._shop.store.load(self.key, "pictures.npy")
+            self._pictures = pictures if on_disk is None else on_disk
         return {"x": np.stack(tape.x)}
 
     def _try(self, tuning: Tuning) -> Arrays:
         profile = self.profile.model_copy(update={"tunings": (tuning,)})
-        tape, pictures = self._run(DBCacheConfig(speedup=tuning.speedup, profile=profile), self._noise)
-        uncached, holds = self.uncached(), list[bool]()
+        tape, pictures = self._run(DBCacheConfig(speedup=tuning.speedup, profile=profile), self.noise)
+        uncached = self._x
+        assert uncached is not None
         error = np.linalg.norm(tape.x[-1] - uncached[-1], axis=1) / (np.linalg.norm(uncached[-1], axis=1) + 1e-30)
-        if self.judge is not None and (path := self._path("pictures.npy")):
-            holds = list(self.judge(np.load(path, mmap_mode="r"), pictures))
         ends = [*tape.plan[1:], self.steps] if len(tape.terms) == len(tape.plan) else []
         return {
             "plan": np.array(tape.plan),
@@ -133,7 +131,7 @@ class Call:
             "error": np.nan_to_num(error, nan=1e3).clip(1e-7, 1e3),
             "estimate": np.zeros_like(error) if tape.estimate is None else tape.estimate,
             "gram": gram_of(tape.terms, [uncached[end] - tape.x[end] for end in ends], self.samples),
-            "holds": np.array(holds, dtype=bool),
+            "scores": self.judge(self._pictures, pictures) if self.judge and self._shop.ranks.logs else np.zeros(0),
         }
 
     def _run(self, config: DBCacheConfig, noise: Array | None) -> tuple[Tape, Any]:
@@ -146,23 +144,13 @@ class Call:
         self._shop.on_run(len(tape.plan) / len(tape.conditions.levels))
         return tape, output
 
-    def _kept(self, name: str, measure: Callable[[], Arrays]) -> Arrays:
-        path, found = self._path(f"{name}{'-judged' * (self.judge is not None)}.npz"), None
-        with suppress(OSError, ValueError, EOFError, BadZipFile):  # none yet, or damaged
-            found = dict(np.load(path)) if path else None
-        if (found := self._shop.agreed(found)) is None:
-            found = self._shop.agreed(measure())
-            if path is not None:
-                with whole(path) as file:
-                    np.savez(file, **found)
+    def _kept(self, name: str, measure: Callable[[], Arrays], *, anew: bool = False) -> Arrays:
+        shop, name = self._shop, f"{name}{'-judged' * (self.judge is not None)}.npz"
+        found: Arrays | None = None if anew else shop.agreed(shop.store.load(self.key, name))
+        if found is None:
+            found = measured = shop.agreed(measure())
+            shop.store.save(self.key, name, lambda file: np.savez(file, **measured))
         return found
-
-    def _path(self, name: str) -> Path | None:
-        if not self._shop.ranks.logs:
-            return None
-        self._shop.folder.mkdir(parents=True, exist_ok=True)
-        (folder := self._shop.folder / self.key).mkdir(mode=0o700, exist_ok=True)
-        return folder / name
 
 
 @dataclass(frozen=True, eq=False)

@@ -79,6 +79,11 @@ class Tuner:
         challengers = [self._tuning(space, leader), self._with_shifts(space, leader, cases, rounds)]
         return [each for each in dict.fromkeys(challengers) if each != self.default]
 
+    def forget(self, case: Case) -> None:
+        self._cases = [each for each in self._cases if each is not case]
+        self._errors = {key: error for key, error in self._errors.items() if key[0] is not case}
+        self._space = self._space if self._cases else None
+
     def choose(self, challengers: Sequence[Tuning], unseen: Sequence[Case]) -> Tuning:
         default = measured(unseen, self.default)
         errors = [measured(unseen, each) for each in challengers]

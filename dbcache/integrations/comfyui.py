@@ -12,15 +12,16 @@ import torch
 from torch import Tensor
 
 from dbcache.adapters.calls import replay
+from dbcache.adapters.distributed import SyncGroup
 from dbcache.adapters.experts import identify
 from dbcache.adapters.models import find_blocks
-from dbcache.calibration.stream import MOST_REQUESTS, Stream
+from dbcache.calibration.stream import Stream
 from dbcache.calibration.trials import Workshop
 from dbcache.config import DBCacheConfig
 from dbcache.config.profile import Identity, check_replaceable
-from dbcache.denoiser import CachedDenoiser, Host, read_sigmas
-from dbcache.files import keep_copy
+from dbcache.denoiser import CachedDenoiser, Host
 from dbcache.stats import logger
+from dbcache.stepcache.sigmas import read_sigmas
 from dbcache.stepcache.tape import Tape
 
 KEY, NO_PROFILE, EXPERT = "dbcache", "none", "diffusion_model"
@@ -33,6 +34,9 @@ _MODEL = ("MODEL", {"tooltip": "Any diffusion model, after its LoRAs. For Wan2.2
 _SPEEDUP = {"default": 2.0, "min": 1.0, "max": 10.0, "step": 0.05}
 
 Sample = Callable[[DBCacheConfig, Tape | None], Tensor]
+
+# ComfyUI may drop a node's result between two runs. These hold no tensor.
+_streams: dict[tuple[Path, float], tuple[Identity, Stream]] = {}
 
 
 class DBCache:
@@ -74,12 +78,18 @@ class DBCacheCalibrate:
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
         speedup = _SPEEDUP | {"min": 1.05, "tooltip": "The speedup that you will give DBCache."}
-        name = {"default": "profile", "tooltip": "The file to write. An older profile of this name is kept beside it."}
+        name = {
+            "default": "profile",
+            "tooltip": "The file to write. Runs add up under one name, so give a new one to start anew.",
+        }
         return {"required": {"model": _MODEL, "speedup": ("FLOAT", speedup), "name": ("STRING", name)}}
 
     def patch(self, model: Any, speedup: float, name: str) -> tuple[Any]:
         check_replaceable(path := _profile_path(name), "name")
-        stream, written = Stream(Workshop({EXPERT: _identity(model)}), [speedup]), list[Path]()
+        identity, (known, stream) = _identity(model), _streams.get((path, speedup), (None, None))
+        if known is None or stream is None or not identity.is_like(known):
+            stream = Stream(Workshop({EXPERT: identity}, SyncGroup()), [speedup])
+            _streams[path, speedup] = identity, stream
 
         def calibrate(sample: Sample) -> Tensor:
             latest: list[Tensor] = []
@@ -87,15 +97,9 @@ class DBCacheCalibrate:
             def generate(tape: Tape, decode: bool) -> None:
                 latest[:] = [replay(functools.partial(sample, tape.config, tape), {})]
 
-            profile = stream.add(generate)
+            stream.add(generate)
             path.parent.mkdir(parents=True, exist_ok=True)
-            if path.exists() and not written:
-                logger.info("dbcache: %s is kept as %s", path.name, keep_copy(path).name)
-            profile.save(path)
-            written[:] = [path]
-            logger.info(
-                "dbcache: wrote %s from %d of %d runs: %s", path, stream.requests, MOST_REQUESTS, profile.finding
-            )
+            logger.info("dbcache: %s", stream.save(path))
             return latest[0]
 
         return (_patched(model, calibrate),)
@@ -132,7 +136,8 @@ def _sample(
     except ValueError:
         logger.warning("dbcache: %s runs uncached, since its sigmas do not fall at every step", name)
         return executor(guider, sigmas, extra, *args)
-    scales = {"cfg": guider.cfg, **getattr(sampler, "extra_options", {})}
+    scales = {key: value for key, value in vars(guider).items() if "cfg" in key} | getattr(sampler, "extra_options", {})
+    scales["guidance"] = (guider.conds.get("positive") or [{}])[0].get("guidance")  # FLUX's
     scales = {key: float(value) for key, value in scales.items() if isinstance(value, int | float)}
     host = Host(name, jumps=_jumps(guider.conds, sigmas), guidance=scales, tape=tape)
     denoiser = CachedDenoiser(lambda x, sigma, predict: predict(x, sigma), levels, config, flow, host)

@@ -13,7 +13,6 @@ from dbcache.config.model import overridden
 from dbcache.config.profile import check_replaceable
 from dbcache.config.values import unquote
 from dbcache.config.variables import CALIBRATE, OURS
-from dbcache.files import keep_copy
 
 T = TypeVar("T")
 
@@ -69,7 +68,6 @@ class Service:
     def __init__(self, log: Callable[[str], None]) -> None:
         self._log = log
         self._profile_path = _profile_path(own_variables())
-        self._written: dbcache.Profile | None = None
         self._calibrations: dict[dbcache.Cache, dbcache.Calibration] = {}
 
     @property
@@ -97,13 +95,8 @@ class Service:
         if cache not in self._calibrations:
             speedup = cache.config.speedup if cache.config.rule_was_chosen else None
             self._calibrations[cache] = dbcache.Calibration(cache, [speedup] if speedup and speedup > 1 else None)
-        profile = self._calibrations[cache].add(generate_again)
-        if cache._installation.target.ranks().logs:
-            if self._written is None and self._profile_path.exists():
-                self._log(f"dbcache: {self._profile_path} is kept as {keep_copy(self._profile_path).name}")
-            profile.save(self._profile_path)
-        self._written = profile
-        self._log(f"dbcache: calibrated on this request, and wrote {self._profile_path}: {profile.finding}")
+        self._calibrations[cache].add(generate_again)
+        self._log(f"dbcache: {self._calibrations[cache].stream.save(self._profile_path)}")
         return latest[0]
 
 

@@ -149,6 +149,44 @@ def test_requests_that_come_one_by_one_gain_too_within_the_budget(pipe):
     assert scores(pipe, 28, speedup=4, profile=profile).mean() > scores(pipe, 28, speedup=4).mean() + 2
 
 
+def test_a_cancelled_request_leaves_nothing_and_a_late_change_gets_no_old_trial(pipe):
+    calibration, runs = Calibration(enable_cache(pipe), speedups=[2]), []
+
+    def cancelled():
+        runs.append(pipe(**call(0, 1, 12)))
+        if len(runs) == 4:
+            raise KeyboardInterrupt
+
+    pytest.raises(KeyboardInterrupt, calibration.add, cancelled)
+    profile, first = generations(pipe, lambda: calibration.add(lambda: pipe(**call(77, 1))))
+    assert len(profile.levels) == STEPS
+
+    def cost(**more):
+        restarted = Calibration(enable_cache(pipe), speedups=[2])
+        return generations(pipe, lambda: restarted.add(lambda: pipe(**call(77, 1), **more)))[1]
+
+    def late(pipe, step, timestep, tensors):
+        return {"latents": tensors["latents"] * (1.01 if step == 5 else 1)}
+
+    assert cost() == 2 and cost(callback_on_step_end=late) >= first > 2
+
+
+def test_a_shared_generator_few_steps_and_a_cache_folder_that_cannot_be_written(pipe, monkeypatch, tmp_path, caplog):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    shared = {"generator": torch.Generator().manual_seed(0)}
+    profile = calibrate(pipe, [call(seed, 1) | shared for seed in range(4)], progress=False)
+    (warning,) = warnings(caplog)
+    assert "could not resume" in warning and [(each.speedup, each.samples) for each in profile.tunings] == [(2, 2)]
+    assert calibrate(pipe, [call(seed, 1) for seed in range(2)], min_psnr=5).floor.speedup == 2.5
+
+
+def test_a_lower_floor_after_a_miss_runs_no_trial_again(pipe):
+    work = functools.partial(calibrate, pipe, [call(seed, 1) for seed in (50, 51)], speedups=[2])
+    pytest.raises(ValueError, work, min_psnr=99).match("no speedup held")
+    assert generations(pipe, lambda: work(min_psnr=5))[1] == 2 / STEPS
+
+
 def test_a_request_that_draws_new_noise_each_time_is_refused(pipe):
     with pytest.raises(ValueError, match="other noise"):
         Calibration(enable_cache(pipe)).add(lambda: pipe("a red circle on sand", num_inference_steps=STEPS))
@@ -157,8 +195,9 @@ def test_a_request_that_draws_new_noise_each_time_is_refused(pipe):
 def test_a_server_keeps_the_profile_that_it_replaces_and_refuses_another_file(pipe, profile_path, monkeypatch):
     monkeypatch.setenv("DBCACHE_CALIBRATE", str(profile_path))
     old, service, cache = profile_path.read_bytes(), Service(print), enable_cache(pipe, speedup=2)
-    for seed in range(2):
-        service.run(cache, lambda seed=seed: pipe(**call(seed, 1)))
+    for seed in range(8):
+        assert profile_path.read_bytes() == old
+        service.run(cache, lambda seed=seed: pipe(**call(seed, 1, 6)))
     assert [path.read_bytes() for path in profile_path.parent.glob("*.?.json")] == [old]
     assert [tuning.speedup for tuning in Profile.load(profile_path).tunings] == [2]
     profile_path.write_text("my notes")

@@ -99,6 +99,14 @@ def test_the_second_expert_and_a_new_prompt_compute_their_first_steps():
     assert denoiser.stats.blocks_run == 10
 
 
+@pytest.mark.parametrize(("shift", "dtype"), [(40, torch.float32), (3, torch.bfloat16), (12, torch.float16)])
+def test_sigmas_that_lie_close_or_are_rounded_are_followed(shift, dtype):
+    even = torch.linspace(1, 0, 101)
+    denoiser = cached(sigmas=(sigmas := shift * even / (1 + (shift - 1) * even)), speedup=4)
+    euler(lambda x, sigma: denoiser(x, sigma.to(dtype)), NOISE[:1], sigmas)
+    assert (denoiser.stats.blocks_run, denoiser.stats.notes) == (25, [])
+
+
 def guided_outside(model):
     return euler(lambda x, sigma: model(x, sigma, prompted=False).lerp(model(x, sigma, prompted=True), 2))
 

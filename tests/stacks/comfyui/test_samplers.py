@@ -37,6 +37,15 @@ def test_a_speedup_of_one_is_the_uncached_picture_bit_for_bit(name):
     assert torch.equal(sample(with_node(model, 1.0), NOISE, 12, name), sample(model, NOISE, 12, name))
 
 
+@pytest.mark.parametrize("scheduler", comfy.samplers.SCHEDULER_NAMES)
+@pytest.mark.parametrize("name", ["euler", "er_sde"])
+def test_every_schedule_is_followed_under_a_high_shift(scheduler, name):
+    (model := flow_model()).model.model_sampling.set_parameters(shift=8.0)
+    with calls_of(model) as calls:
+        sample(with_node(model, 2.0), NOISE[:1], 50, name, scheduler=scheduler)
+    assert 20 < len(calls) <= 25
+
+
 def k_sampling():
     """Without the package's __init__, which imports what training needs."""
     if "k_diffusion" not in sys.modules:

@@ -196,8 +196,9 @@ def test_another_cache_node_is_an_error_before_any_call(other):
 
 def test_the_second_node_makes_a_profile_that_the_first_uses(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(folder_paths, "models_dir", str(tmp_path))
-    calibrating = with_node(model := flow_model(), 3.0, "DBCacheCalibrate", name="my model")
+    model = flow_model()
     for seed in range(8):
+        calibrating = with_node(model, 3.0, "DBCacheCalibrate", name="my model")  # ComfyUI may run the node anew
         start = noise(4, *NOISE.shape[1:], seed=seed) * NOISE.std(0)
         with calls_of(model) as calls:
             result = sample(calibrating, start, 24, "dpmpp_2m")
@@ -210,6 +211,8 @@ def test_the_second_node_makes_a_profile_that_the_first_uses(tmp_path, monkeypat
     ]
     assert tuning.samples == 16 and errors[0] < errors[1] and not caplog.text
     assert torch.equal(sample(tuned, NOISE, 24), sample(default, NOISE, 24)) and "another solver" in caplog.text
+    sample(tuned, NOISE, 24, "dpmpp_2m", conds=[[prompt(0, guidance=9.0)], [prompt(0)]])
+    assert "guidance 9" in caplog.text
     pytest.raises(ValueError, with_node, wan("transformer"), profile="my model.json").match("made for a Network")
     for name in ("../escape", "/tmp/x", ""):
         pytest.raises(ValueError, with_node, model, 3.0, "DBCacheCalibrate", name=name).match("plain file name")
