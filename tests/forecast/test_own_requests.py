@@ -37,7 +37,7 @@ def test_calibration_ends_on_the_uncached_run():
     cache = enable_cache(experts, DBCacheConfig(enabled=False))
     profile = Calibration(cache).add(lambda: results.append(serve(cache, experts)))
     assert torch.equal(results[-1], serve(cache, experts))
-    assert not torch.equal(results[0], results[-1])
+    assert not torch.equal(results[1], results[-1])
     with cache.override(enabled=True, speedup=3, profile=profile), blocks_run(experts) as ran:
         serve(cache, experts)
     assert len(ran) == 40
