@@ -13,8 +13,8 @@ from torch import nn
 from dbcache.adapters import private
 from dbcache.adapters.schedulers import Schedule, check_scheduler
 from dbcache.config import DBCacheConfig
-from dbcache.config.environment import switched_off
 from dbcache.config.model import given_config, unless_switched_off
+from dbcache.config.variables import switched_off
 from dbcache.engine import caller, routing
 from dbcache.engine.installation import Installation
 from dbcache.engine.steps import CountedSteps, MarkedSteps, SchedulerSteps, StepSource

@@ -1,5 +1,7 @@
-"""Writing files so that nothing is lost, however the process ends."""
+"""Reading text, and writing files so that nothing is lost, however the process ends."""
 
+import io
+import json
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -7,6 +9,17 @@ from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from typing import BinaryIO
+
+
+def read_text(path: str | Path, max_bytes: int) -> str:
+    with Path(path).expanduser().open("rb") as file:
+        data = file.read(max_bytes + 1)
+    if len(data) > max_bytes:
+        raise ValueError(f"{path} is larger than the limit of {max_bytes:,} bytes")
+    try:
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 or UTF-16 (byte {error.start}): save it as UTF-8") from None
 
 
 @contextmanager

@@ -73,7 +73,7 @@ def ours(given: DBCacheConfig | Mapping[str, Any]) -> Setting:
         return cache
 
     words = {name.removeprefix("DBCACHE_").lower(): value for name, value in config.to_env().items()}
-    if not config.rule_was_chosen:  # in stored results, "defaults" is the threshold rule
+    if not config.rule:  # in stored results, "defaults" is the threshold rule
         words = {"speedup": str(config.speedup), "min_steps": str(config.min_steps)} | words
     if config.profile is not None:  # named by its contents, since a file can be calibrated again
         words["profile"] = digest(config.profile.model_dump_json().encode())[:6]

@@ -29,7 +29,7 @@ from dbcache.bench.pipelines import Call, generate
 from dbcache.bench.results import DBCACHE, Clock, Results, Row, Sample, Timing
 from dbcache.bench.store import open_results
 from dbcache.bench.ulysses import from_main
-from dbcache.config.environment import switched_off
+from dbcache.config.variables import switched_off
 from dbcache.engine import routing
 from dbcache.files import whole
 

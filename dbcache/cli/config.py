@@ -1,12 +1,13 @@
 """`dbcache config`: the settings in force."""
 
+import os
 from typing import Annotated
 
 import typer
 
 from dbcache.config import DBCacheConfig
-from dbcache.config.environment import read_environment
-from dbcache.config.fields import FIELDS, RULE, SECONDARY, check_together
+from dbcache.config.fields import FIELDS, RULE, SECONDARY
+from dbcache.config.files import read_environment
 from dbcache.masks import fit_mask
 
 
@@ -14,9 +15,8 @@ def config(
     steps: Annotated[int | None, typer.Option(min=1, max=10_000, help="Show the mask for this many steps.")] = None,
 ) -> None:
     """Print the settings that the environment gives, and where each came from."""
-    settings = read_environment()
-    check_together(settings)
-    first = DBCacheConfig.model_validate(settings)
+    settings = read_environment(os.environ)
+    first = DBCacheConfig.from_settings(settings)
 
     def row(expert: DBCacheConfig, name: str, key: str, otherwise: str) -> tuple[str, str, str]:
         value = getattr(expert, name)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from dbcache.config.textfile import read_text
+from dbcache.files import read_text
 
 MAX_BYTES = 1024 * 1024
 COLUMNS = {"prompt", "image"}
@@ -17,7 +17,9 @@ PROMPT_NAMES = {"prompts", "text", "caption"}  # as other tools name that column
 
 def read_prompts(path: Path) -> list[dict[str, Any]]:
     """Each prompt's own arguments of the pipeline's call. Blank lines and repeats are dropped."""
-    text = read_text(path, MAX_BYTES)
+    text = read_text(path, MAX_BYTES).replace("\ufeff", "")  # files that were joined have several marks
+    if "\0" in text:
+        raise ValueError(f"{path} holds a NUL, which no prompt does: save it as UTF-8")
     lines = text.split("\n")
     is_table = path.suffix.lower() in (".csv", ".tsv")
     if header := _find_header(lines, is_table):

@@ -1,128 +1,121 @@
-"""Each setting, declared once: its type, its default, how it is parsed, and the peers' names for it."""
+"""Each setting, declared once: its type, its default, the peers' names for it, and what an error says it must be."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
 from dbcache.config.profile import Profile
-from dbcache.config.values import (
-    COUNT,
-    LIMIT,
-    MASK,
-    POSITIVE,
-    PROFILE,
-    SWITCH,
-    Kind,
-    Setting,
-    number,
-    one_of,
-    optional,
-)
+from dbcache.masks import parse_mask
 
 SECONDARY = "secondary."
 
 
-class Spec(NamedTuple):
-    kind: Kind
-    keys: str = ""  # its names in cache-dit, vLLM-Omni and TensorRT-LLM
+class Peers(NamedTuple):
+    keys: str = ""  # a setting's names in cache-dit, vLLM-Omni and TensorRT-LLM
     sglang: str = ""  # the end of its SGLANG_CACHE_DIT_ variable
+
+
+def unquote(text: str) -> str:
+    """Compose files and `docker --env-file` pass quotes, spaces and carriage returns on."""
+    text = text.strip()
+    return unquote(text[1:-1]) if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
+
+
+def _number(value: Any) -> float | None:
+    if isinstance(value, bool) or "_" in str(value):  # float() takes True for 1, and "0_1" too
+        raise ValueError(value)
+    return None if value is None else float(value)
+
+
+_NUMBER = BeforeValidator(_number)
+_NO_LIMIT = BeforeValidator(lambda value: None if value == -1 else value)
+_LOWER = BeforeValidator(lambda value: str(value).lower())
+_LOAD = BeforeValidator(lambda value: Profile.load(os.fspath(value)) if isinstance(value, str | os.PathLike) else value)
+_MASKS = "slow, medium, fast or ultra, a string or list of 0 and 1, bins such as '6,2,2,1/1,3,3', or none"
+
+Count = Annotated[int, Field(ge=0, description="a whole number, 0 or more"), _NUMBER]
+Positive = Annotated[int, Field(ge=1, description="a whole number, 1 or more"), _NUMBER]
+Limit = Annotated[int | None, Field(ge=0, description="a whole number, 0 or more, or none or -1"), _NO_LIMIT, _NUMBER]
+Threshold = Annotated[float, Field(ge=0, description="a finite number, 0 or more"), _NUMBER]
+Speedup = Annotated[float | None, Field(ge=1, description="a finite number, 1 or more, or none"), _NUMBER]
+Switch = Annotated[bool, Field(description="true or false (also yes/no, on/off, 1/0)")]
+Mask = Annotated[Annotated[str, BeforeValidator(parse_mask)] | None, Field(description=_MASKS)]
+Policy = Annotated[Literal["dynamic", "static"], Field(description="dynamic or static"), _LOWER]
+Forecast = Annotated[Literal["reuse", "taylor"], Field(description="reuse or taylor"), _LOWER]
+Saved = Annotated[Profile | None, Field(description="a Profile, the path of a saved one, or none", repr=False), _LOAD]
 
 
 class RuleFields(BaseModel):
     """The settings of the threshold rule, which each expert has for itself."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, hide_input_in_errors=True)
 
-    fn: Annotated[int, Spec(COUNT, "Fn_compute_blocks", "FN")] = 1
-    bn: Annotated[int, Spec(COUNT, "Bn_compute_blocks", "BN")] = 0
-    threshold: Annotated[float, Spec(number(0), "residual_diff_threshold", "RDT")] = 0.24
-    warmup: Annotated[int, Spec(COUNT, "max_warmup_steps", "WARMUP")] = 4
-    warmup_interval: Annotated[int, Spec(POSITIVE)] = 1
-    max_consecutive: Annotated[int | None, Spec(LIMIT, "max_continuous_cached_steps", "MC")] = 3
-    max_cached: Annotated[int | None, Spec(LIMIT, "max_cached_steps")] = None
-    mask: Annotated[str | None, Spec(MASK, "steps_computation_mask scm_steps_mask_policy", "SCM_PRESET")] = None
-    mask_policy: Annotated[
-        Literal["dynamic", "static"],
-        Spec(one_of("dynamic", "static"), "steps_computation_policy scm_steps_policy", "SCM_POLICY"),
-    ] = "dynamic"
-    forecast: Annotated[
-        Literal["reuse", "taylor"], Spec(one_of("reuse", "taylor"), "enable_taylorseer", "TAYLORSEER")
-    ] = "reuse"
-    taylor_order: Annotated[int, Spec(POSITIVE, "taylorseer_order", "TS_ORDER")] = 1
+    fn: Annotated[Count, Peers("Fn_compute_blocks", "FN")] = 1
+    bn: Annotated[Count, Peers("Bn_compute_blocks", "BN")] = 0
+    threshold: Annotated[Threshold, Peers("residual_diff_threshold", "RDT")] = 0.24
+    warmup: Annotated[Count, Peers("max_warmup_steps", "WARMUP")] = 4
+    warmup_interval: Positive = 1
+    max_consecutive: Annotated[Limit, Peers("max_continuous_cached_steps", "MC")] = 3
+    max_cached: Annotated[Limit, Peers("max_cached_steps")] = None
+    mask: Annotated[Mask, Peers("steps_computation_mask scm_steps_mask_policy", "SCM_PRESET")] = None
+    mask_policy: Annotated[Policy, Peers("steps_computation_policy scm_steps_policy", "SCM_POLICY")] = "dynamic"
+    forecast: Annotated[Forecast, Peers("enable_taylorseer", "TAYLORSEER")] = "reuse"
+    taylor_order: Annotated[Positive, Peers("taylorseer_order", "TS_ORDER")] = 1
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _as_people_write_it(cls, value: Any) -> Any:
+        value = unquote(value) if isinstance(value, str) else value
+        return None if isinstance(value, str) and value.lower() in ("none", "null") else value
 
 
 class Fields(RuleFields):
     """Those, and the settings of the whole request."""
 
     secondary: Mapping[str, Any] | None = None
-    speedup: Annotated[float | None, Spec(optional(number(1)))] = None
-    min_steps: Annotated[int, Spec(COUNT)] = 0
-    plan: Annotated[str | None, Spec(MASK)] = None
-    profile: Annotated[Profile | None, Spec(PROFILE), Field(repr=False)] = None
-    payback: Annotated[bool, Spec(SWITCH)] = False
-    enabled: Annotated[bool, Spec(SWITCH, sglang="ENABLED")] = True
+    speedup: Speedup = None
+    min_steps: Count = 0
+    plan: Mask = None
+    profile: Saved = None
+    payback: Switch = False
+    enabled: Annotated[Switch, Peers(sglang="ENABLED")] = True
 
 
-FIELDS: dict[str, Spec] = {name: spec for name, field in Fields.model_fields.items() for spec in field.metadata}
+FIELDS = {name: field for name, field in Fields.model_fields.items() if name != "secondary"}
+PEERS = {name: each for name, field in FIELDS.items() for each in field.metadata if isinstance(each, Peers)}
 RULE = tuple(RuleFields.model_fields)
-STEP_CACHE = ("speedup", "plan")  # either asks for whole steps to be skipped, in place of the threshold rule
-MILD = {"speedup": 2.0, "min_steps": 12}  # where no rule is chosen. Distilled models take fewer steps, and run in full
-# Among the settings, it says that they are meant for the threshold rule, though they may name none of its fields.
-FOR_THRESHOLD = "cache_type"
+
+
+class Setting(NamedTuple):
+    value: Any
+    origin: str  # the key or variable that gave it, and its file
+    given: Any  # as it was written
 
 
 class Settings(dict[str, Setting]):
     """Checked values by field name. The second expert's are under "secondary.<field>"."""
 
 
-def rule_settings(settings: Settings) -> list[str]:
-    """The names that ask for the threshold rule. Saying that there is no mask, or no cap, does not."""
-    return [
-        name
-        for name, setting in settings.items()
-        if name.removeprefix(SECONDARY) in RULE and not (name in ("mask", "max_cached") and setting.value is None)
-    ]
+def read(name: str, origin: str, given: Any) -> Setting:
+    """One field's value. An error names it as the user did."""
+    try:
+        return Setting(getattr(Fields.model_validate({name: given}), name), origin, given)
+    except (ValidationError, TypeError, OSError, ArithmeticError) as error:
+        cause = error.errors()[0]["msg"].removeprefix("Value error, ") if isinstance(error, ValidationError) else error
+        allowed = f"{FIELDS[name].description}{f' ({cause})' if name == 'profile' else ''}"
+        raise ValueError(f"{origin} is {given!r:.200}, but must be {allowed}") from None
 
 
-def chooses_a_rule(settings: Settings) -> bool:
-    steps = any(settings[name].value is not None for name in settings.keys() & STEP_CACHE)
-    return steps or _for_threshold(settings) or floor_speedup(settings) is not None
+def read_taylorseer(origin: str, given: Any) -> Setting:
+    """The peers have a switch where we name the forecast."""
+    return Setting("taylor" if read("enabled", origin, given).value else "reuse", origin, given)
 
 
-def floor_speedup(settings: Settings) -> float | None:
-    """The speedup at which the profile held its floor, if nothing else chooses a rule."""
-    profile, *steps = (settings[name].value if name in settings else None for name in ("profile", *STEP_CACHE))
-    return None if not (profile and profile.floor) or any(steps) or _for_threshold(settings) else profile.floor.speedup
-
-
-def _for_threshold(settings: Settings) -> bool:
-    return any(name.removeprefix(SECONDARY) in (*RULE, "payback", FOR_THRESHOLD) for name in settings)
-
-
-def check_together(settings: Settings) -> None:
-    values = {name: setting.value for name, setting in settings.items()}
-    step_settings = [name for name in STEP_CACHE if values.get(name) is not None]
-    clashes = [name for name in rule_settings(settings) if (name, step_settings) != ("warmup", ["speedup"])]
-    if step_settings and (clashes := step_settings[1:] + clashes):
-        raise ValueError(
-            f"{settings[step_settings[0]].origin} cannot be combined with "
-            f"{', '.join(settings[name].origin for name in clashes)}. Choose one way: a speedup plans the steps "
-            "itself, for a known latency; a plan pins them; the threshold rule and masks decide as you tune them"
-        )
-    if values.get("profile") is not None and not step_settings and floor_speedup(settings) is None:
-        raise ValueError(
-            f"{settings['profile'].origin} needs a speedup beside it, such as speedup=3. Only a profile that was "
-            "calibrated with a floor stands alone, and the threshold rule takes none"
-        )
-    if values.get("min_steps") and values.get("speedup") is None and (step_settings or _for_threshold(settings)):
-        raise ValueError(f"{settings['min_steps'].origin} limits a speedup: give one beside it, or remove it")
-    for expert in ("", SECONDARY):
-        own = {name: values.get(expert + name, values.get(name)) for name in RULE}
-        static = own["mask"] is not None and own["mask_policy"] == "static"
-        compares = own["threshold"] is None or 0 < own["threshold"] < 1
-        if own["fn"] == 0 and compares and not static:
-            raise ValueError(
-                f"{(settings.get(expert + 'fn') or settings['fn']).origin} is 0, which leaves no block to "
-                "measure the difference on: use 1 or more, a static mask, or a threshold of 0 or 1"
-            )
+def suggest(name: str, known: Iterable[str], prefix: str = "") -> str:
+    """The end of a message about an unknown name. A shared `prefix` does not make two names near."""
+    spellings = {each.removeprefix(prefix).lower(): each for each in known if each.startswith(prefix)}
+    nearest = get_close_matches(name.removeprefix(prefix).lower()[:80], spellings, n=1, cutoff=0.7)
+    return f"the nearest name is {spellings[nearest[0]]}" if nearest else "docs/settings.md lists the names"

@@ -3,27 +3,36 @@
 import io
 import json
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 from dotenv.parser import parse_stream
 
-from dbcache.config.fields import Settings
+from dbcache.config.fields import Settings, unquote
 from dbcache.config.keys import read_keys
-from dbcache.config.textfile import read_text
-from dbcache.config.values import unquote
 from dbcache.config.variables import CONFIG, read_variables
+from dbcache.files import read_text
 
 MAX_BYTES = 64 * 1024
+_PASTED = {0xA0: " ", 0xFEFF: None}  # no-break spaces from a web page, and the marks of files that were joined
+
+
+def read_environment(environ: Mapping[str, str]) -> Settings:
+    """The variables, over the file that DBCACHE_CONFIG names."""
+    path = unquote(environ.get(CONFIG, ""))
+    try:
+        return Settings((read_file(path) if path else {}) | read_variables(environ))
+    except OSError as error:
+        raise ValueError(f"{CONFIG} is {path!r}, but must name a config file ({error.strerror})") from None
 
 
 def read_file(path: str | Path) -> Settings:
     path = Path(path).expanduser()
     # ".env.local" and Notepad's "cache.yaml.txt" have their format before the last dot.
     suffixes = [part for part in path.name.lower().split(".")[1:] if part in PARSERS]
-    text = read_text(path, MAX_BYTES).replace("\xa0", " ")  # web pages paste no-break spaces
+    text = read_text(path, MAX_BYTES).translate(_PASTED)
     if not suffixes:
         raise ValueError(f"{path} has no known format: end its name in .json, .toml, .yaml, .yml or .env")
     try:

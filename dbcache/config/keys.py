@@ -4,12 +4,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, fields, is_dataclass
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, TypeAdapter
 
-from dbcache.config.fields import FIELDS, FOR_THRESHOLD, RULE, SECONDARY, STEP_CACHE, Settings
-from dbcache.config.values import SWITCH, TAYLORSEER, Setting, suggest
+from dbcache.config.fields import FIELDS, PEERS, RULE, SECONDARY, Setting, Settings, read, read_taylorseer, suggest
+from dbcache.config.rules import FOR_THRESHOLD, STEP_CACHE
 
-PEER_NAMES = {key: name for name, spec in FIELDS.items() for key in spec.keys.split()}
+PEER_NAMES = {key: name for name, peers in PEERS.items() for key in peers.keys.split()}
 OBSERVED = ("enable_separate_cfg", "num_inference_steps")
 # Peer keys that we don't honour, with the defaults at which that makes no difference. Null is one too.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -21,7 +21,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "force_refresh_step_hint": (),
     "force_refresh_step_policy": ("once",),
     "l1_hidden_states_diff_threshold": (),
-    "important_condition_threshold": (0,),
+    "important_condition_threshold": (0.0,),
     "downsample_factor": (1,),
     "enable_encoder_taylorseer": (False, True),  # the default differs between files and code
     "taylorseer_cache_type": ("residual",),
@@ -97,7 +97,7 @@ def _read(items: Iterable[tuple[Any, Any]], expert: str, where: str) -> Settings
         elif name == "secondary":
             settings |= _read(_as_dict(given, origin).items(), SECONDARY, where)
         else:
-            setting = (TAYLORSEER if key == "enable_taylorseer" else FIELDS[name].kind).read(origin, given)
+            setting = read_taylorseer(origin, given) if key == "enable_taylorseer" else read(name, origin, given)
             first = settings.setdefault(expert + name, setting)
             if first.value != setting.value:
                 raise ValueError(f"{first.origin} is {first.given!r} and {origin} is {given!r}: keep one")
@@ -109,6 +109,6 @@ def _same(given: Any, default: Any) -> bool:
     try:
         if isinstance(default, str):
             return str(given).lower() == default.lower()
-        return bool(default == (SWITCH.parse(given) if isinstance(default, bool) else float(given)))
-    except (ValueError, TypeError):
+        return bool(TypeAdapter(type(default)).validate_python(given) == default)
+    except ValueError:
         return False

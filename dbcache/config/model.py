@@ -1,4 +1,4 @@
-"""`DBCacheConfig`: checking, changing and storing the settings."""
+"""`DBCacheConfig`: making, changing and storing the settings."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -7,24 +7,11 @@ from typing import Any, Self
 
 from pydantic import SerializationInfo, model_serializer, model_validator
 
-from dbcache.config.environment import read_environment, switched_off
-from dbcache.config.fields import (
-    FOR_THRESHOLD,
-    MILD,
-    RULE,
-    SECONDARY,
-    STEP_CACHE,
-    Fields,
-    Settings,
-    check_together,
-    chooses_a_rule,
-    floor_speedup,
-    rule_settings,
-)
-from dbcache.config.files import read_file
+from dbcache.config.fields import RULE, SECONDARY, Fields, Setting, Settings, unquote
+from dbcache.config.files import read_environment, read_file
 from dbcache.config.keys import read_keys
-from dbcache.config.values import Setting, unquote
-from dbcache.config.variables import variable_for
+from dbcache.config.rules import FOR_THRESHOLD, MILD, STEP_CACHE, check_together, rule_of, threshold_settings
+from dbcache.config.variables import switched_off, variable_for
 
 
 class DBCacheConfig(Fields):
@@ -41,46 +28,44 @@ class DBCacheConfig(Fields):
     @classmethod
     def from_env(cls, environ: Mapping[str, str] | None = None) -> Self:
         """DBCACHE_* over SGLANG_CACHE_DIT_* over the DBCACHE_CONFIG file over the defaults."""
-        return cls._from_settings(read_environment(environ))
+        return cls.from_settings(read_environment(os.environ if environ is None else environ))
 
     @classmethod
     def from_file(cls, path: str | Path) -> Self:
         """Read a JSON, TOML, YAML or `.env` file of at most 64 KiB. The environment plays no part."""
-        return cls._from_settings(read_file(path))
+        return cls.from_settings(read_file(path))
+
+    @classmethod
+    def from_settings(cls, settings: Settings) -> Self:
+        check_together(settings)  # here too, so that the error comes without pydantic's wrapping
+        return cls.model_validate(settings)
 
     def replace(self, **changes: Any) -> Self:
         """A changed copy. Asking for a speedup drops the threshold rule's settings, and the reverse."""
         new, kept = read_keys(changes, fill_defaults=False), self._settings()
         dropped = [name for name in kept if name.startswith(SECONDARY) and "secondary" in changes]
-        if chosen := [name for name in STEP_CACHE if name in new and new[name].value is not None]:
-            stays = ["warmup", "min_steps"] if self.speedup is not None and chosen == ["speedup"] else []
-            dropped += [name for name in (*rule_settings(kept), *STEP_CACHE, "min_steps") if name not in stays]
-        elif floor_speedup(new):
-            dropped += [*rule_settings(kept), FOR_THRESHOLD, "payback"]
-        elif rule_settings(new) or any(name in new and getattr(self, name) is not None for name in STEP_CACHE):
+        if (rule := rule_of(new)) in STEP_CACHE:
+            stays = ["warmup", "min_steps"] if self.speedup and rule == "speedup" else []
+            dropped += [name for name in (*threshold_settings(kept), *STEP_CACHE, "min_steps") if name not in stays]
+        elif rule == "floor":
+            dropped += [*threshold_settings(kept), FOR_THRESHOLD, "payback"]
+        elif threshold_settings(new) or any(name in new and getattr(self, name) for name in STEP_CACHE):
             dropped += [*STEP_CACHE, "min_steps", "profile", *(["warmup"] if self.skips_steps else [])]
-        return self._from_settings(Settings({name: kept[name] for name in kept if name not in dropped} | new))
+        return self.from_settings(Settings({name: kept[name] for name in kept if name not in dropped} | new))
 
     def for_expert(self, index: int) -> Self:
         """The settings of one expert: all but the first have `secondary` applied."""
-        if index == 0 or not self.secondary:
-            return self
-        return self.model_copy(update={**self.secondary, "secondary": None})
+        return self.model_copy(update={**self.secondary, "secondary": None}) if index and self.secondary else self
+
+    @property
+    def rule(self) -> str | None:
+        """The one that was chosen, as `rule_of` names it. The mild default is None, and gives way to any other."""
+        return rule_of(self._settings())
 
     @property
     def skips_steps(self) -> bool:
         """Whether whole steps are skipped, by `speedup` or `plan`. If not, the threshold rule skips blocks."""
         return self.speedup is not None or self.plan is not None
-
-    @property
-    def rule_was_chosen(self) -> bool:
-        """False for the mild default, which gives way to any other settings."""
-        return chooses_a_rule(self._settings())
-
-    @property
-    def follows_floor(self) -> bool:
-        """Whether the speedup is the profile's: the fastest that held its floor."""
-        return self.profile is not None and not self.plan and "speedup" not in self.model_fields_set
 
     @property
     def forced_steps(self) -> int:
@@ -94,46 +79,30 @@ class DBCacheConfig(Fields):
 
     def to_python(self) -> str:
         """The expression that gives this config."""
-        values = _nest(self._changed())
-        return f"DBCacheConfig({', '.join(f'{name}={value!r}' for name, value in values.items())})"
+        return f"DBCacheConfig({', '.join(f'{name}={value!r}' for name, value in _nest(self._changed()).items())})"
 
     def to_env(self) -> dict[str, str]:
         """The variables that give this config."""
-        return {
-            variable_for(name): value if isinstance(value, str) else str(value).lower()
-            for name, value in self._changed().items()
-        }
+        changed = self._changed().items()
+        return {variable_for(name): value if isinstance(value, str) else str(value).lower() for name, value in changed}
 
     def _changed(self) -> dict[str, Any]:
         """What differs from the defaults. A profile that came from no file is called profile.json."""
-        fields = type(self).model_fields
-        defaults = {name: field.default for name, field in fields.items()} | {FOR_THRESHOLD: True}
+        defaults = dict(Fields()) | {FOR_THRESHOLD: True} | ({} if self.rule else MILD)
         if self.forced_steps:
             del defaults["warmup"]
-        if not self.rule_was_chosen:
-            defaults |= MILD
-        changed = Settings(
-            item for item in self._settings().items() if (item[0], item[1].value) not in defaults.items()
-        )
-        values = {
-            name: each.given or "profile.json" if name == "profile" else each.value for name, each in changed.items()
-        }
-        return values if self.skips_steps or chooses_a_rule(changed) else {"threshold": self.threshold} | values
+        changed = Settings(item for item in self._settings().items() if item[1].value != defaults.get(item[0], ...))
+        values = {name: each.value for name, each in changed.items()}
+        if self.profile:
+            values["profile"] = self._profile_path or "profile.json"
+        return values if self.skips_steps or rule_of(changed) else {"threshold": self.threshold} | values
 
     def _settings(self) -> Settings:
-        given = self.model_fields_set - {"secondary"}
-        values = {name: value for name, value in self if name in given}
+        values = {name: value for name, value in self if name in self.model_fields_set - {"secondary"}}
         values |= {SECONDARY + name: value for name, value in (self.secondary or {}).items()}
         values |= {} if self.skips_steps else {FOR_THRESHOLD: True}
-        return Settings(
-            (name, Setting(value, name, self._profile_path if name == "profile" else value))
-            for name, value in values.items()
-        )
-
-    @classmethod
-    def _from_settings(cls, settings: Settings) -> Self:
-        check_together(settings)  # here too, so that the error comes without pydantic's wrapping
-        return cls.model_validate(settings)
+        given = values | {"profile": self._profile_path}
+        return Settings((name, Setting(value, name, given[name])) for name, value in values.items())
 
     @model_validator(mode="wrap")
     @classmethod
@@ -143,12 +112,10 @@ class DBCacheConfig(Fields):
         settings = data if isinstance(data, Settings) else read_keys(data)
         check_together(settings)
         config = build(_nest({name: setting.value for name, setting in settings.items() if name != FOR_THRESHOLD}))
-        if not chooses_a_rule(settings):  # past `model_fields_set`, since nobody gave these
+        if rule_of(settings) in (None, "floor"):  # past `model_fields_set`, since nobody gave these
+            implied = {"speedup": config.profile.floor.speedup} if config.profile and config.profile.floor else MILD
             config.model_fields_set.difference_update(STEP_CACHE)
-            config.__dict__.update({name: value for name, value in MILD.items() if name not in config.model_fields_set})
-        if speedup := floor_speedup(settings):
-            config.model_fields_set.difference_update(STEP_CACHE)
-            config.__dict__["speedup"] = speedup
+            config.__dict__.update({name: implied[name] for name in implied.keys() - config.model_fields_set})
         if config.profile is not None and isinstance(path := settings["profile"].given, str | os.PathLike):
             config._profile_path = unquote(os.fspath(path))
         if config.secondary:
@@ -160,24 +127,19 @@ class DBCacheConfig(Fields):
         """Beside a speedup the threshold rule's defaults mean nothing, and would not load again."""
         unused = [name for name in RULE if self.skips_steps and not (name == "warmup" and self.forced_steps)]
         unused += [name for name in ("plan", "min_steps") if not getattr(self, name)]
-        values = {name: value for name, value in dump(self).items() if name not in unused}
-        if self.follows_floor:
-            return {name: value for name, value in values.items() if name not in ("speedup", "payback")}
-        if (info.exclude_defaults or info.exclude_unset) and (self.rule_was_chosen or not self.min_steps):
-            rule = "plan" if self.plan else "speedup" if self.speedup else "threshold"
-            values.setdefault(rule, getattr(self, rule))  # or it would load as the default rule
-        return values
+        values = dump(self)
+        if (info.exclude_defaults or info.exclude_unset) and (self.rule or not self.min_steps):
+            name = "plan" if self.plan else "speedup" if self.speedup else "threshold"
+            values.setdefault(name, getattr(self, name))  # or it would load as the default rule
+        unused += ["speedup", "payback"] if self.rule == "floor" else []
+        return {name: value for name, value in values.items() if name not in unused}
 
     def __eq__(self, other: object) -> bool:
         """Wherever the profile lay."""
-        return isinstance(other, DBCacheConfig) and self._values() == other._values() and self.profile == other.profile
+        return isinstance(other, DBCacheConfig) and self.model_dump() == other.model_dump()
 
     def __hash__(self) -> int:
-        return hash(self._values())
-
-    def _values(self) -> tuple[Any, ...]:
-        values = (value for name, value in self if name != "profile" and not (name == "warmup" and self.skips_steps))
-        return *values, self.forced_steps, self.follows_floor
+        return hash((self.speedup, self.plan, self.threshold))
 
 
 def given_config(config: DBCacheConfig | Mapping[str, Any] | None, settings: Mapping[str, Any]) -> DBCacheConfig:
@@ -194,12 +156,11 @@ def unless_switched_off(config: DBCacheConfig) -> DBCacheConfig:
 
 def overridden(config: DBCacheConfig, changes: Mapping[str, Any]) -> DBCacheConfig:
     """As `replace`, but only what is named changes: within `secondary` too, and a `warmup` beside `speedup`."""
-    keeps_speedup = config.speedup is not None and config.rule_was_chosen
-    if keeps_speedup and rule_settings(new := read_keys(changes, fill_defaults=False)) == ["warmup"]:
-        changes = changes if new.keys() & STEP_CACHE else {"speedup": config.speedup, **changes}
+    new = read_keys(changes, fill_defaults=False)
+    if config.speedup and config.rule and threshold_settings(new) == ["warmup"] and not new.keys() & STEP_CACHE:
+        changes = {"speedup": config.speedup, **changes}
     if config.secondary and changes.get("secondary") is not None:
-        settings = read_keys({"secondary": changes["secondary"]})
-        named = {name.removeprefix(SECONDARY): settings[name].value for name in settings if name != FOR_THRESHOLD}
+        named = _nest({name: setting.value for name, setting in new.items()}).get("secondary", {})
         changes = {**changes, "secondary": {**config.secondary, **named}}
     return config.replace(**changes)
 
@@ -217,9 +178,6 @@ class _ReadOnly(dict[str, Any]):
         raise TypeError("a DBCacheConfig is frozen: use config.replace(secondary=...)")
 
     __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
-
-    def __hash__(self) -> int:  # type: ignore[override]
-        return hash(frozenset(self.items()))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _ReadOnly, (dict(self),)

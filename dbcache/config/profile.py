@@ -7,25 +7,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Final, Literal, Self
 
-from pydantic import Field, ValidationError, model_serializer, model_validator
+from pydantic import ConfigDict, Field, ValidationError, model_serializer, model_validator
 
 from dbcache.config.findings import Held, Record, Tuning
-from dbcache.config.textfile import read_text
-from dbcache.files import whole
+from dbcache.files import read_text, whole
 
-MAX_BYTES = 32 * 2**20  # a Gram matrix of 1,000 steps takes 20 MB
+MAX_BYTES = 32 * 2**20  # version 1 takes 20 MB for 1,000 steps
 MAX_STEPS = 2000  # 1,000 of Heun's. Measuring a scheduler takes memory by the square of this
 
 # Checked up to the first fault: a list of them all can take gigabytes.
 Numbers = Annotated[tuple[float, ...], Field(fail_fast=True, max_length=MAX_STEPS + 1)]
 
-
-_OWN_KEYS = {
-    1: ("gram", "blend", "search"),
-    2: ("gram", "blend", "search", "response"),
-    3: ("size", "guided", "guidance", "later", "gain", "error_scale", "error_power"),
-    4: ("size", "guided", "guidance", "solver", "weights", "tunings", "floor"),
-}
 VERSION: Final = 4
 
 
@@ -45,14 +37,6 @@ class Identity(Record):
         if len(self.biases) != len(other.biases):
             return not (self.biases and other.biases)
         return math.dist(self.biases, other.biases) <= 0.25 * math.hypot(*self.biases)
-
-
-class MeasuredResponse(Record):
-    """Of version 2."""
-
-    follows: Numbers
-    scatters: Numbers
-    growth: float = Field(ge=0, le=100)
 
 
 class Conditions(Record):
@@ -89,19 +73,13 @@ class Conditions(Record):
 class Profile(Conditions):
     """Made by `dbcache.calibrate`, and used as `enable_cache(pipe, speedup=4, profile=...)`."""
 
+    # Versions 1 to 3 were measured for another forecaster. Their own keys are kept as they were, and are not read.
+    model_config = ConfigDict(extra="allow")
+
     version: Literal[1, 2, 3, 4] = 1
     experts: Annotated[tuple[tuple[str, Identity], ...], Field(fail_fast=True)]
     tunings: Annotated[tuple[Tuning, ...], Field(fail_fast=True)] = ()
     floor: Held | None = None
-    # Versions 1 to 3 were measured for another forecaster. These are kept as they were, and are not used.
-    gram: Annotated[tuple[Numbers, ...], Field(fail_fast=True)] = ()
-    blend: float = Field(default=0.5, ge=0)
-    search: bool = True
-    response: MeasuredResponse | None = None
-    later: float = Field(default=1, ge=1e-3, le=1e3)
-    gain: float = 0
-    error_scale: float = Field(default=1, gt=0)
-    error_power: float = Field(default=1, gt=0, le=4)
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
@@ -142,28 +120,21 @@ class Profile(Conditions):
 
     @model_serializer(mode="wrap")
     def _keys_of_its_version(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
-        others = {key for keys in _OWN_KEYS.values() for key in keys} - set(_OWN_KEYS[self.version])
-        return {key: value for key, value in dump(self).items() if key not in others}
+        unset = set() if self.version == VERSION else type(self).model_fields.keys() - self.model_fields_set
+        return {key: value for key, value in dump(self).items() if key == "version" or key not in unset}
 
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:
         steps = len(self.levels)
         if steps < 2 or not self.experts or not 0 < (self.switch or 1) < steps:
             raise ValueError("its experts, levels and switch don't fit together")
-        if self.version < 3 and {len(self.gram), *map(len, self.gram)} != {steps + 1}:
-            raise ValueError(f"gram must have {steps + 1} rows and columns")
-        if (self.response is not None) != (self.version == 2):
-            raise ValueError("version 2 has a response, and the others have none")
-        newer = {key for version, keys in _OWN_KEYS.items() if version > max(self.version, 2) for key in keys}
-        if self.model_fields_set & newer - set(_OWN_KEYS[self.version]):
-            raise ValueError(f"version {self.version} has keys of a later version")
+        if foreign := self.model_extra if self.version == VERSION else self.model_fields_set & {"tunings", "floor"}:
+            raise ValueError(f"version {self.version} has no key {min(foreign)!r:.80}")
         if self.version == VERSION and len(self.weights) != steps:
             raise ValueError(f"it must have {steps} weights")
         for plan in filter(None, (tuning.plan for tuning in self.tunings)):
             if len(plan) != steps or plan[self.switch or 0] != "1":
                 raise ValueError(f"a plan must have {steps} digits, and compute each expert's first step")
-        if self.response and {len(self.response.follows), len(self.response.scatters)} != {steps}:
-            raise ValueError(f"the response must have {steps} values in follows and in scatters")
         return self
 
 

@@ -1,11 +1,12 @@
 """Environment variables as settings: ours, and SGLang's beneath them."""
 
 import logging
+import os
 from collections.abc import Mapping
 from functools import cache
 
-from dbcache.config.fields import FIELDS, FOR_THRESHOLD, RULE, SECONDARY, Settings
-from dbcache.config.values import MASK, TAYLORSEER, Setting, suggest, unquote
+from dbcache.config.fields import FIELDS, PEERS, RULE, SECONDARY, Settings, read, read_taylorseer, suggest, unquote
+from dbcache.config.rules import FOR_THRESHOLD
 
 logger = logging.getLogger("dbcache.settings")
 
@@ -15,10 +16,10 @@ CALIBRATE = OURS + "CALIBRATE"  # read by the serving stacks' plugins
 BINS = (SGLANG + "SCM_COMPUTE_BINS", SGLANG + "SCM_CACHE_BINS")
 EXPERTS = {"": "", "SECONDARY_": SECONDARY}
 SGLANG_NAMES = {
-    SGLANG + infix + spec.sglang: expert + name
+    SGLANG + infix + peers.sglang: expert + name
     for infix, expert in EXPERTS.items()
-    for name, spec in FIELDS.items()
-    if spec.sglang and (not expert or (name in RULE and not spec.sglang.startswith("SCM_")))
+    for name, peers in PEERS.items()
+    if peers.sglang and (not expert or (name in RULE and not peers.sglang.startswith("SCM_")))
 }
 DMD = tuple(SGLANG + infix + "DMD" for infix in EXPERTS)
 
@@ -40,34 +41,37 @@ def read_variables(environ: Mapping[str, str], source: str = "") -> Settings:
             hint = suggest(key, known, prefix=OURS if key.startswith(OURS) else SGLANG)
             logger.warning("%s%s is not a setting, and is ignored: %s", key, where, hint)
 
-    def read(names: dict[str, str]) -> Settings:
-        settings = Settings()
-        for key, name in names.items():
-            if key in given:
-                kind = TAYLORSEER if key.endswith("TAYLORSEER") else FIELDS[name.removeprefix(SECONDARY)].kind
-                settings[name] = kind.read(key + where, given[key])
-        return settings
-
-    settings = read(SGLANG_NAMES)
+    settings = _read(SGLANG_NAMES, given, where)
     if (switch := settings.get("enabled")) and switch.value:
         settings[FOR_THRESHOLD] = switch
-    if any(key in given for key in BINS):
-        settings["mask"] = _read_bins(given, where)
-    _replace_dmd(settings, given, where)
-    settings |= read(OUR_NAMES)
-    return settings
-
-
-def _read_bins(given: Mapping[str, str], where: str) -> Setting:
     for key, other in (BINS, BINS[::-1]):
-        if other not in given:
+        if key in given and other not in given:
             raise ValueError(f"{key}{where} is {given[key]!r}, but {other} is not set: set both, or neither")
-    return MASK.read("/".join(BINS) + where, "/".join(unquote(given[key]) for key in BINS))
+    if BINS[0] in given:
+        settings["mask"] = read("mask", "/".join(BINS) + where, "/".join(unquote(given[key]) for key in BINS))
+    _replace_dmd(settings, given, where)
+    return Settings(settings | _read(OUR_NAMES, given, where))
+
+
+def switched_off() -> bool:
+    """Whether DBCACHE_ENABLED is false, which overrules a config given in code too."""
+    text = os.environ.get("DBCACHE_ENABLED", "")
+    return bool(unquote(text)) and not read("enabled", "DBCACHE_ENABLED", text).value
+
+
+def _read(names: Mapping[str, str], given: Mapping[str, str], where: str) -> Settings:
+    settings = Settings()
+    for key, name in names.items():
+        if key in given and key.endswith("TAYLORSEER"):
+            settings[name] = read_taylorseer(key + where, given[key])
+        elif key in given:
+            settings[name] = read(name.removeprefix(SECONDARY), key + where, given[key])
+    return settings
 
 
 def _replace_dmd(settings: Settings, given: Mapping[str, str], where: str) -> None:
     """Forecast with `taylor` for each expert that SGLang would give its DMD forecaster."""
-    first, second = (TAYLORSEER.read(key + where, given[key]) if key in given else None for key in DMD)
+    first, second = (read_taylorseer(key + where, given[key]) if key in given else None for key in DMD)
     if second:  # the second expert inherits TAYLORSEER, and not our stand-in for the first's DMD
         settings.setdefault(SECONDARY + "forecast", settings.get("forecast", second))
     for name, dmd in (("forecast", first), (SECONDARY + "forecast", second or first)):

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from dbcache.forecast.path import Array
-from dbcache.forecast.prior import Prior
-from dbcache.forecast.table import Gap
+from dbcache.forecast.prior import Gap, Prior
 
 
 def estimate_error(prior: Prior, misses: Mapping[Gap, Array]) -> Array:

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from dbcache.forecast import constants
-from dbcache.forecast.table import Gap, Payback, Table
+from dbcache.forecast.prior import Gap, Payback, Prior
 
 Dot = Callable[[Tensor, Tensor], Tensor]
 MOVES = 2  # in a forecast; a third gains nothing
@@ -24,9 +24,9 @@ def dot(one: Tensor, other: Tensor) -> Tensor:
 class Forecaster:
     """Call `predict` and `record` at each skipped step, and `update` at each computed one."""
 
-    def __init__(self, table: Table, v: Tensor, dot: Dot = dot) -> None:
+    def __init__(self, prior: Prior, v: Tensor, dot: Dot = dot) -> None:
         """Starts from the first step's v. Where a row is sharded, `dot` adds up over the shards."""
-        self.table, self.v, self.dot = table, v, dot
+        self.prior, self.v, self.dot = prior, v, dot
         self.misses: dict[Gap, Tensor] = {}  # of the forecast, at each gap's end
         self._last, self._anchored = 0, True  # `v` is that of the last computed step, and nothing has changed since
         self._gaps, self._moves = list[Gap](), list[Tensor]()
@@ -41,11 +41,11 @@ class Forecaster:
         """(4)"""
         if not self._moves:
             return self.v
-        return self.v.addcmul(self._trust, mix(self._moves, self.table.forecast(self._gaps, step, self._last)))
+        return self.v.addcmul(self._trust, mix(self._moves, self.prior.forecast(self._gaps, step, self._last)))
 
     def record(self, step: int, fed: Tensor) -> None:
         """Note the v that the solver took for a skipped step."""
-        self._fed.add_(fed - self.v, alpha=self.table.path.weight[step])
+        self._fed.add_(fed - self.v, alpha=self.prior.path.weight[step])
 
     def update(self, step: int, v: Tensor, share: Tensor | float = 1) -> Tensor | None:
         """Learn from a computed step, and leave in `self.v` what to step with. Returns the payback, a shift of x.
@@ -56,14 +56,14 @@ class Forecaster:
         if self._anchored:
             miss = v - self.predict(step)
             self.misses[gap] = self.dot(miss, miss).sqrt()
-            self._trust = share * trust(move, self._moves[-1:], v, self.table.top_move(gap), self.dot)
+            self._trust = share * trust(move, self._moves[-1:], v, self.prior.top_move(gap), self.dot)
             self._gaps, self._moves = [*self._gaps, gap][-MOVES:], [*self._moves, share * move][-MOVES:]
         if step > self._last + 1 and self._anchored:
-            shift, pull = pay_back(self._moves, self._fed, self.table.payback(self._gaps), self._trust)
+            shift, pull = pay_back(self._moves, self._fed, self.prior.payback(self._gaps), self._trust)
             shift, v = share * shift, v + pull.mul_(share)
             self._moves[-1] += pull
         elif step > self._last + 1:
-            shift = float(self.table.path.weight[self._last + 1 : step].sum()) * move - self._fed
+            shift = float(self.prior.path.weight[self._last + 1 : step].sum()) * move - self._fed
         self.v, self._last, self._anchored = v, step, True
         self._fed.zero_()
         return shift
@@ -78,7 +78,7 @@ class Forecaster:
         """From `step` on, v is another function: nothing is interpolated or extrapolated across that."""
         self.v, self._last, self._anchored = v, step - 1, False
         self._fed.zero_()
-        if step != self.table.path.switch:  # the next expert carries on in the same direction
+        if step != self.prior.path.switch:  # the next expert carries on in the same direction
             self._gaps, self._moves = [], []
 
 

@@ -1,18 +1,26 @@
 """How v is assumed to move along a path, where nothing has been measured: a Gaussian process."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from dbcache.forecast import constants
 from dbcache.forecast.path import Array, Path, Steps
-from dbcache.forecast.table import Gap, Payback
+
+Gap = tuple[int, int]  # two computed steps with none between them. Its move is the change of v
 
 SMALL_LATENT, LARGE_LATENT = 9 * 32 * 32, 16 * 128 * 128  # in values: the bundled model's, and FLUX's at 1024 x 1024
 
 
+class Payback(NamedTuple):
+    mix: Array  # of the moves: the sum over the last gap of weight * (v - v at its start)
+    stiff: float  # dv/dx at the gap's end, if the model's x0 ignores a shift of x
+    yielding: float  # by how much less it is for a smooth model, whose x0 follows
+
+
 class Prior:
-    """The default `Table`."""
+    """The coefficients that a forecaster asks for. A profile adds a measured shift to what they give."""
 
     def __init__(self, path: Path, size: int = LARGE_LATENT) -> None:
         """A larger latent shows its layout through more noise, and so settles it sooner."""
@@ -26,6 +34,7 @@ class Prior:
         self.tau: Array = by_noise + np.linspace(0, c.by_steps, len(path.sigma))
 
     def forecast(self, gaps: Sequence[Gap], step: int, last: int) -> Array:
+        """v at `step` less v at the `last` computed one, as a mix of the moves over `gaps`."""
         return np.asarray(self._mean(gaps, [step], last)[0])
 
     def payback(self, gaps: Sequence[Gap]) -> Payback:
@@ -36,7 +45,8 @@ class Prior:
         return Payback(mix, 1 / sigma, dx0_dx / sigma)
 
     def top_move(self, gap: Gap) -> float:
-        """On the clock without its tail: fine detail goes on forming, however little it matters."""
+        """The move, relative to v, beyond which a model is taken to overshoot."""
+        # On the clock without its tail: fine detail goes on forming, however little it matters.
         (a, b), sigma, c = gap, self.path.sigma, self.constants
         tail = np.log((sigma[a] + 1e-4) / (sigma[a] + c.tail) * (sigma[b] + c.tail) / (sigma[b] + 1e-4))
         return float(c.top_speed * (self.tau[b] - self.tau[a] + tail))

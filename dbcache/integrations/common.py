@@ -9,9 +9,9 @@ from typing import TypeVar
 
 import dbcache
 from dbcache.config import DBCacheConfig
+from dbcache.config.fields import unquote
 from dbcache.config.model import overridden
 from dbcache.config.profile import check_replaceable
-from dbcache.config.values import unquote
 from dbcache.config.variables import CALIBRATE, OURS
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ def own_config() -> DBCacheConfig:
 
 def lay_over(below: DBCacheConfig, above: DBCacheConfig) -> DBCacheConfig:
     """`below`, but for what was given in `above`. A speedup drops the threshold rule's settings, and the reverse."""
-    if above.skips_steps and above.rule_was_chosen:
+    if above.skips_steps and above.rule:
         shared = {
             "payback",
             "enabled",
@@ -93,7 +93,7 @@ class Service:
             latest[:] = [generate()]
 
         if cache not in self._calibrations:
-            speedup = cache.config.speedup if cache.config.rule_was_chosen else None
+            speedup = cache.config.speedup if cache.config.rule else None
             self._calibrations[cache] = dbcache.Calibration(cache, [speedup] if speedup and speedup > 1 else None)
         self._calibrations[cache].add(generate_again)
         self._log(f"dbcache: {self._calibrations[cache].stream.save(self._profile_path)}")

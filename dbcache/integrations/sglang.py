@@ -91,7 +91,7 @@ def _on_by_default(own: DBCacheConfig) -> bool:
 
 
 def _skips_steps(own: DBCacheConfig) -> bool:
-    return own.skips_steps and own.rule_was_chosen
+    return own.skips_steps and own.rule is not None
 
 
 def _add_hooks(plugin: "Plugin") -> None:

@@ -79,7 +79,7 @@ class Corrector:
         if self.path.switch is None:
             self.path = replace(self.path, switch=step)
             if self._state is not None:
-                self._state[0].table = self.prior
+                self._state[0].prior = self.prior
 
     def jump(self, step: int) -> None:
         self._jumps.add(step)

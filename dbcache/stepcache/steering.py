@@ -8,9 +8,9 @@ from torch import Tensor
 
 from dbcache.adapters.distributed import SyncGroup
 from dbcache.config import DBCacheConfig, Profile
-from dbcache.config.fields import MILD
 from dbcache.config.findings import Tuning
 from dbcache.config.profile import MAX_STEPS, VERSION, Conditions
+from dbcache.config.rules import MILD
 from dbcache.forecast.estimate import estimate_error
 from dbcache.forecast.forecaster import Forecaster, mix
 from dbcache.forecast.plan import best_plan
@@ -88,7 +88,7 @@ class Steering:
         """Go on as without the profile. Whoever gave nothing else gets the mild default, or a lower speedup."""
         if self.config.profile is not None:
             self._note(Note("profile_conditions", f"the profile is not used, since {why}: calibrate as you serve"))
-        if self.config.follows_floor and self.speedup:
+        if self.config.rule == "floor" and self.speedup:
             self.speedup = self._limited(min(self.speedup, MILD["speedup"]), int(MILD["min_steps"]))
         self._tuning, self._on_first_plan = None, False
 

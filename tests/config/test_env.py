@@ -1,7 +1,7 @@
 import pytest
 
 from dbcache.config import DBCacheConfig, variables
-from dbcache.config.environment import switched_off
+from dbcache.config.variables import switched_off
 
 
 def sglang(line):

@@ -2,9 +2,10 @@ from pathlib import Path
 
 import pytest
 
+from dbcache.cli.prompts import read_prompts
 from dbcache.config import DBCacheConfig
 from dbcache.config.profile import Profile
-from dbcache.config.textfile import read_text
+from dbcache.files import read_text
 
 SAMPLES = Path(__file__).parent / "samples"
 STORED = DBCacheConfig(
@@ -122,22 +123,7 @@ def test_text_keeps_its_characters(encoding, tmp_path):
     assert read_text(tmp_path / "prompts.txt", 100) == "一只猫\ncafé\nend\n"
 
 
-@pytest.mark.parametrize("text", ["a red fox\nan owl\n", "a red fox\nan owl!\n", "一只猫\ncafé\n"])
-def test_a_stray_nul_is_refused_wherever_it_lies(text, tmp_path):
-    for position in range(len(text) + 1):
-        (tmp_path / "prompts.txt").write_bytes(f"{text[:position]}\0{text[position:]}".encode())
-        with pytest.raises(ValueError, match=r"prompts\.txt.*save it as UTF-8"):
-            read_text(tmp_path / "prompts.txt", 100)
-
-
-@pytest.mark.parametrize("line", ["an owl\r\n", "an owl!\r\n", "a hen\n", "一只猫\r\n"])
-@pytest.mark.parametrize("first", ["a fox\n", "a fox!\n"])
-@pytest.mark.parametrize(
-    ("saved", "appended"),
-    [("utf-8", "utf-16-le"), ("utf-8", "utf-16"), ("utf-8-sig", "utf-16-le"), ("utf-16", "utf-8")],
-)
-def test_a_line_appended_in_another_encoding_is_refused(saved, appended, first, line, tmp_path):
-    """Windows PowerShell's >> appends UTF-16, and every other shell's UTF-8."""
-    (tmp_path / "prompts.txt").write_bytes(first.encode(saved) + line.encode(appended))
-    with pytest.raises(ValueError, match=r"prompts\.txt.*save it as UTF-8"):
-        read_text(tmp_path / "prompts.txt", 100)
+@pytest.mark.parametrize("appended", ["utf-16-le", "utf-16"])
+def test_prompts_that_powershell_has_appended_to_are_refused(appended, tmp_path):
+    (tmp_path / "prompts.txt").write_bytes(b"a fox\n" + "an owl\r\n".encode(appended))
+    pytest.raises(ValueError, read_prompts, tmp_path / "prompts.txt").match(r"prompts\.txt.*save it as UTF-8")

@@ -10,8 +10,7 @@ from dbcache.forecast.constants import CONSTANTS
 from dbcache.forecast.forecaster import Forecaster, dot, pay_back, trust
 from dbcache.forecast.path import Path
 from dbcache.forecast.plan import best_plan, gap_cost
-from dbcache.forecast.prior import Prior
-from dbcache.forecast.table import Payback
+from dbcache.forecast.prior import Payback, Prior
 from subjects.weights import noise
 from tests.forecast.support import gain
 from tests.forecast.test_schedulers import Exact

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from dbcache.config.files import MAX_BYTES
-from dbcache.config.textfile import read_text
+from dbcache.files import read_text
 from dbcache.integrations.cache_dit.masks import steps_mask
 from dbcache.integrations.cache_dit.options import DBCacheConfig, TaylorSeerCalibratorConfig, refuse
 
