@@ -5,6 +5,7 @@ import operator
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -15,9 +16,10 @@ from dbcache.adapters.schedulers import Schedule, check_scheduler
 from dbcache.config import DBCacheConfig
 from dbcache.config.model import given_config, unless_switched_off
 from dbcache.config.variables import switched_off
-from dbcache.engine import caller, routing
+from dbcache.engine import routing
 from dbcache.engine.installation import Installation
-from dbcache.engine.steps import CountedSteps, MarkedSteps, SchedulerSteps, StepSource
+from dbcache.engine.session import Session
+from dbcache.engine.steps import CountedSession, MarkedSession, SchedulerSession
 from dbcache.engine.target import Target
 from dbcache.stats import Stats, logger
 
@@ -33,6 +35,7 @@ def enable_cache(
     each_list: bool = False,
     group: dist.ProcessGroup | Sequence[dist.ProcessGroup] | None = None,
     valid_tokens: int | Callable[[], int] | None = None,
+    guidance_group: dist.ProcessGroup | None = None,
     on_request: Callable[[Stats], object] | None = None,
     **settings: Any,
 ) -> "Cache":
@@ -49,25 +52,25 @@ def enable_cache(
         group: Where you shard the model yourself, the process group over which you split the tokens, or a list of
             that and any others that the blocks use.
         valid_tokens: How many of this rank's tokens are not padding, or a function that tells.
+        guidance_group: Where each rank runs another guidance branch, their process group.
         on_request: Called with each request's stats as it ends, also if it failed.
         settings: Any of the config's fields, such as `speedup=3`. They change `config`, if that is given too.
     """
     config = given_config(config, settings)
-    found = Target(target, blocks, each_list, group, valid_tokens)
-    source = _standing_source(found.pipe, scheduler, steps, calls_per_step)
+    found = Target(target, blocks, each_list, group, valid_tokens, guidance_group)
+    standing_session = _standing_session(found.pipe, scheduler, steps, calls_per_step)
     if not (on_request is None or callable(on_request)) or inspect.iscoroutinefunction(on_request):
         raise TypeError(f"on_request is {on_request!r}, but must be a plain function that takes a request's stats")
     found.describe(unless_switched_off(config))
     if config.enabled and switched_off():
         logger.warning("the cache is off, because DBCACHE_ENABLED is false")
     with routing.lock:
-        installation = routing.enabled.get(found.keys[0])
+        installation = routing.installation_of(found.keys[0])
         if installation is None or installation.target.keys != found.keys:
             disable_cache(target)
             installation = Installation(config, found)
         installation.config, installation.target = config, found
-        routing.install(installation, source)
-        installation.report_to(on_request)  # only now, so that a loop that this call ends is reported to the old one
+        routing.install(installation, standing_session(installation), on_request)
         handle: Cache = installation.handle or Cache(installation)
         installation.handle = handle
     return handle
@@ -78,8 +81,8 @@ def disable_cache(target: Any) -> None:
     with routing.lock:
         for given in target if isinstance(target, list | tuple) else [target]:
             for key in (given, private.uncompiled(given)) if isinstance(given, nn.Module) else (given,):
-                if key is not None and key in routing.enabled:
-                    routing.uninstall(routing.enabled[key])
+                if installation := routing.installation_of(key):
+                    routing.uninstall(installation)
 
 
 class Cache:
@@ -101,7 +104,7 @@ class Cache:
     @contextmanager
     def override(self, **changes: Any) -> Iterator[None]:
         """Change the named settings for the requests that the caller starts within the block."""
-        with caller.changed(overrides=(*caller.current().overrides, (self._installation, changes))):
+        with self._installation.override(changes):
             self._installation.target.describe(self.config)
             yield
 
@@ -130,16 +133,19 @@ class Cache:
             raise ValueError("cache.request needs either steps=, with cache.step(i) in the loop, or scheduler=")
         if scheduler is None and (boundary is not None or guidance is not None):
             raise ValueError("boundary= and guidance= are for the corrector, which needs scheduler=")
-        source: StepSource
         if scheduler is None:
-            source = MarkedSteps(_count("steps", steps))
+            schedule = Schedule(_count("steps", steps))
+            session: Session = MarkedSession(self._installation)
         else:
             find = scheduler if callable(scheduler) and not hasattr(scheduler, "step") else lambda: scheduler
             check_scheduler(find())
             scales = {} if guidance is None or isinstance(guidance, bool) else {"guidance_scale": float(guidance)}
             guided = guidance is True or (guidance or 1) > 1
-            source = SchedulerSteps(find, told=Schedule(0, boundary=boundary, guidance=scales, guided=guided))
-        with routing.scope(self._installation, source) if self._enabled else nullcontext():
+            told = Schedule(0, boundary=boundary, guidance=scales, guided=guided)
+            session = SchedulerSession(self._installation, find, told)
+        with routing.scope(session) if self._enabled else nullcontext():
+            if self._enabled and scheduler is None:
+                session.begin(schedule)
             yield
 
     def step(self, index: int) -> None:
@@ -147,31 +153,33 @@ class Cache:
         if not self._enabled:
             return
         session = routing.scope_of(*self._installation.target.models().values())
-        if session is None or not isinstance(session.source, MarkedSteps):
+        if not isinstance(session, MarkedSession):
             raise RuntimeError("cache.step(i) belongs inside `with cache.request(steps=n):`")
-        session.source.mark(session, index)
+        session.mark(index)
 
     @property
     def _enabled(self) -> bool:
-        return any(routing.enabled.get(key) is self._installation for key in self._installation.target.keys)
+        return any(routing.installation_of(key) is self._installation for key in self._installation.target.keys)
 
 
-def _standing_source(pipe: Any, scheduler: Any, steps: int | None, calls_per_step: int) -> StepSource:
+def _standing_session(pipe: Any, scheduler: Any, steps: Any, calls_per_step: int) -> Callable[[Installation], Session]:
     """What tells a bare model its steps outside `Cache.request`."""
     if steps is not None:
         if pipe is not None or scheduler is not None:
             raise ValueError(
                 "steps= is for a bare model with no scheduler: a scheduler tells the steps, so leave it out"
             )
-        return CountedSteps(_count("steps", steps), _count("calls_per_step", calls_per_step))
+        return partial(
+            CountedSession, steps=_count("steps", steps), calls_per_step=_count("calls_per_step", calls_per_step)
+        )
     if calls_per_step != 1:
         raise ValueError("calls_per_step= needs steps= beside it")
     if scheduler is None:
-        return StepSource()
+        return Session
     check_scheduler(scheduler)
     if pipe is not None and scheduler is not getattr(pipe, "scheduler", None):
         raise ValueError("scheduler= is for a bare model: a pipeline's own is found, so leave it out")
-    return SchedulerSteps(weakref.ref(scheduler))
+    return partial(SchedulerSession, find=weakref.ref(scheduler), told=Schedule(0))
 
 
 def _count(name: str, value: Any) -> int:

@@ -12,12 +12,15 @@ import functools
 import inspect
 import threading
 import weakref
-from collections.abc import Callable
-from typing import Any, cast
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch._C._dynamo.eval_frame import set_eval_frame
 
+T = TypeVar("T")
 Method = Callable[..., Any]
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -49,9 +52,27 @@ def attach(obj: object, **handlers: Handler) -> Callable[[], None]:
 
 def keep(obj: object, value: object) -> None:
     """Have a hooked object own `value`, or nothing. Its copies and pickles leave that out."""
-    vars(obj).pop(_KEPT, None)
-    if value is not None:
-        vars(obj)[_KEPT] = value
+    if value is None:
+        vars(obj).pop(_KEPT, None)
+    else:
+        vars(obj)[_KEPT] = id(obj), value
+
+
+def kept(obj: object) -> Any:
+    """An object that was made from another's `__dict__` does not own what that one keeps."""
+    owner, value = getattr(obj, "__dict__", {}).get(_KEPT, (None, None))
+    return value if owner == id(obj) else None
+
+
+@contextmanager
+def bound(variable: ContextVar[T], value: T) -> Iterator[None]:
+    """How a handler passes something to those beneath it. The block may end in another context than it began."""
+    before = variable.get()
+    variable.set(value)
+    try:
+        yield
+    finally:
+        variable.set(before)
 
 
 def plain_class(obj: object) -> Any:

@@ -8,7 +8,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from dbcache.adapters import private
-from dbcache.adapters.models import parameters_of
 from dbcache.adapters.quirks import Quirk, quirk_of
 from dbcache.config import DBCacheConfig
 from dbcache.config.profile import Identity
@@ -35,7 +34,6 @@ class Expert:
 
     name: str
     quirk: Quirk
-    parameters: tuple[str, ...]
     stacks: tuple[Stack, ...]
     between: frozenset[int]  # the ids of the layers that are skipped along with the blocks
     hooked: tuple[weakref.ref[nn.Module], ...]  # the blocks, and those layers
@@ -75,7 +73,6 @@ def describe(name: str, model: nn.Module, stacks: list[list[nn.Module]], config:
     expert = Expert(
         name=name,
         quirk=quirk,
-        parameters=parameters_of(model),
         stacks=tuple(
             Stack(
                 name=f"{name}[{index}]" if index else name,

@@ -14,20 +14,20 @@ Groups = tuple[dist.ProcessGroup, ...]
 _joined: dict[Groups, Groups] = {}
 
 
-def find_ranks(models: Sequence[nn.Module], given: Sequence[dist.ProcessGroup], gpu: int) -> SyncGroup:
+def find_ranks(models: Sequence[nn.Module], given: Groups, guidance: Groups, gpu: int) -> SyncGroup:
     """`given` are the groups of a stack that shards by itself; the first of them splits the tokens.
 
     `gpu` serves where the weights are offloaded.
     """
     if not (dist.is_available() and dist.is_initialized()):
         return SyncGroup()
-    sequences, weights = list(given), []
+    sequences, others = list(given), list(guidance)
     for model in map(private.uncompiled, models):
         if (group := private.context_parallel_group(model)) is not None:
             sequences.append(group)
-        weights += _weight_groups(model)
+        others += _weight_groups(model)
     gpu = next((weight.device.index for model in models for weight in model.parameters() if weight.is_cuda), gpu)
-    return SyncGroup(_join(sequences + weights, gpu), next(iter(sequences), None), not (given or weights), gpu)
+    return SyncGroup(_join(sequences + others, gpu), next(iter(sequences), None), not (given or others), gpu)
 
 
 def _join(groups: Sequence[dist.ProcessGroup], gpu: int) -> Groups:

@@ -28,6 +28,7 @@ class Quirk:
     long_skips: bool = False  # late blocks read the outputs of early ones, so bn <= fn
     between: str | None = None  # a list of layers that run between the blocks, and are skipped with them
     writes_cache: Callable[[Mapping[str, Any]], bool] | None = None  # whether a call fills a KV cache
+    scratch: tuple[str, ...] = ()  # arguments that a branch's first call fills for the later ones: no conditioning
 
 
 def _mode_is(*modes: str) -> Callable[[Mapping[str, Any]], bool]:
@@ -46,7 +47,7 @@ QUIRKS = {
     "HunyuanDiT2DModel": Quirk(long_skips=True),
     "Kandinsky6Transformer3DModel": Quirk(probe="vis"),
     "LatteTransformer3DModel": Quirk(between="temporal_transformer_blocks"),
-    "QwenImage21Transformer2DModel": Quirk(writes_cache=_mode_is("extract")),
+    "QwenImage21Transformer2DModel": Quirk(writes_cache=_mode_is("extract"), scratch=("prefix_caches",)),
     "RFD4ProteinaTransformer": Quirk(
         refused="it runs its layers several times a call, and updates a pair representation between them"
     ),

@@ -11,6 +11,7 @@ from torch import Tensor
 T = TypeVar("T")
 
 _TIMESTEP_NAMES = ("timestep", "timesteps", "t", "time")
+TIME_UNITS = (1, 1000)  # some models take the timestep over 1000
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,19 @@ class Schedule:
 
     @property
     def order(self) -> int:
-        return getattr(self.scheduler, "order", 1)
+        """2 if most steps make two calls, as Heun's do. Some multistep solvers say 2 as well, and make one."""
+        if getattr(self.scheduler, "order", 1) != 2:
+            return 1
+        calls = len(self.scheduler.timesteps)
+        return 1 if getattr(self.scheduler, "num_inference_steps", calls) == calls else 2
+
+    def is_before(self, step: int, timestep: Tensor, first: Tensor) -> bool:
+        """Whether a call's timestep is still above that of `step`, as a midpoint's is. `first` is that of step 0."""
+        levels = [*torch.as_tensor(self.scheduler.timesteps)[self.begin :].tolist(), 0]
+        units = [unit for unit in TIME_UNITS if abs(unit * float(first.max()) - levels[0]) <= 0.01 * levels[0]]
+        rounding = levels[step] * torch.finfo(timestep.dtype).eps if timestep.is_floating_point() else 1
+        least = levels[step] + (levels[step - 1] - levels[step]) / 8 + rounding
+        return bool(units) and units[0] * float(timestep.max()) > least
 
     def switch(self) -> int | None:
         """The second expert's first step, if the pipeline tells."""

@@ -47,6 +47,8 @@ def measure_solver(schedule: Schedule, options: Mapping[str, Any] = {}) -> Linea
     scheduler = schedule.scheduler
     if scheduler is None or not hasattr(scheduler, "config"):
         return None
+    if any(map(callable, options.values())):  # someone else takes the step, and must not see a trial's
+        return None
     levels = tuple(tuple(_listed(getattr(scheduler, name, None))) for name in ("timesteps", "sigmas"))
     settings = repr(sorted(item for item in _config_of(scheduler).items() if not item[0].startswith("_")))
     key = type(scheduler), settings, levels, schedule.begin, repr(options)

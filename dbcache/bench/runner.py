@@ -122,7 +122,7 @@ def check_input(pipe: Any, calls: Sequence[Call]) -> None:
     for expert in find_experts(pipe).values():
         if mend := other_cache(expert, find_blocks(expert)):
             raise ValueError(f"the baseline must be uncached, but {mend}")
-    if pipe in routing.enabled:
+    if routing.installation_of(pipe):
         raise ValueError("the baseline must be uncached, but dbcache is on: call disable_cache(pipe) first")
     for call in calls:
         check_call(pipe, call)

@@ -1,11 +1,15 @@
 """The block cache over one request: masks, warm-up, and what each guidance branch has stored."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 
+from dbcache import hooks
+from dbcache.adapters import private
 from dbcache.adapters.distributed import SyncGroup
 from dbcache.adapters.experts import Call, Expert, Record, Stack
 from dbcache.adapters.offload import OffloadGroups
@@ -17,6 +21,8 @@ from dbcache.config import DBCacheConfig
 from dbcache.hooks import Args, Kwargs, Method
 from dbcache.masks import fit_mask
 from dbcache.stats import Reason, Verdict
+
+_calling = ContextVar["BlockCache | None"]("dbcache_block_cache", default=None)  # during a model call
 
 
 @dataclass
@@ -34,6 +40,7 @@ class BlockCache:
     def __init__(
         self,
         config: DBCacheConfig,
+        experts: Iterable[Expert],
         schedule: Schedule,
         ranks: SyncGroup,
         valid_tokens: Callable[[], int] | None,
@@ -42,6 +49,7 @@ class BlockCache:
         self._config, self._schedule, self._ranks = config, schedule, ranks
         self._valid_tokens, self._record = valid_tokens, record
         self._states: dict[str, StackState] = {}
+        self._unhooked, self._hooks = [block for expert in experts for block in expert.hooked], ExitStack()
         self._mask = self._fit(config, 0)
         if config.secondary_has_mask and (switch := schedule.switch()) is not None:
             self._fit(config.for_expert(1), switch)  # a wrong length fails now, not at the switch
@@ -60,8 +68,13 @@ class BlockCache:
         self._call, self._offload = call, OffloadGroups(call.expert.offloads_groups)
         if call.opens_step:
             self._step_skips = None
+        while self._unhooked:  # only now, so that a request that is refused leaves no hook behind
+            plain = type(block := self._unhooked.pop()())
+            self._hooks.callback(hooks.attach(block, __call__=_call_block))
+            private.register_like(type(block), plain)
         try:
-            output = run()
+            with hooks.bound(_calling, self):
+                output = run()
             tensors_of(output)  # refuses types that the rest of the cache could not handle
             self._finish_stack(self._forward)
         finally:
@@ -92,6 +105,7 @@ class BlockCache:
 
     def close(self, *, completed: bool) -> None:
         self._states.clear()
+        self._hooks.close()
 
     def _begin_stack(self, stack: Stack) -> CachedForward:
         call, state = self._call, self._state_of(stack)
@@ -166,3 +180,8 @@ class BlockCache:
         steps = self._schedule.steps - first_step
         mask = fit_mask(config.mask, steps, self._schedule.order)
         return (True,) * first_step + mask if mask else ()
+
+
+def _call_block(method: Method, block: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+    cache = _calling.get()
+    return method(*args, **kwargs) if cache is None else cache.on_block(method, block, args, kwargs)

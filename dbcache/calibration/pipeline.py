@@ -21,12 +21,12 @@ from dbcache.calibration.trials import Call, Case, Workshop, halves, unfit
 from dbcache.calibration.tuner import FIRST_WORK, MORE_WORK, SPEEDUPS, read_speedups, tuners_for
 from dbcache.config import DBCacheConfig, Profile
 from dbcache.config.findings import Tuning
-from dbcache.engine import caller, routing
+from dbcache.engine import routing
 from dbcache.engine.installation import Installation
 from dbcache.engine.target import Target
 from dbcache.stats import logger
 from dbcache.stepcache.steering import FEWEST_STEPS, computed_steps
-from dbcache.stepcache.tape import Tape
+from dbcache.stepcache.tape import Tape, recording
 
 MOST_FITTED_CALLS = 16
 FOR_FEW_STEPS = (2.0, 1.33)  # where the usual speedups would leave too few
@@ -53,8 +53,8 @@ def calibrate(
             speedup that kept it on unseen calls. ValueError if none did.
     """
     target = Target(pipe)
-    if target.keys[0] in routing.enabled:  # with the blocks and groups that `enable_cache` was told of
-        target = routing.enabled[target.keys[0]].target
+    if enabled := routing.installation_of(target.keys[0]):  # with the blocks and groups that `enable_cache` was told of
+        target = enabled.target
     floor = Floor(psnr=min_psnr, ssim=min_ssim, perceptual=max_perceptual)
     ladder = read_speedups((floors.LADDER if floor.limits else SPEEDUPS) if speedups is None else speedups)
     calls = _checked(target, calls, decodes=bool(floor.limits))
@@ -127,7 +127,7 @@ def _generate(installation: Installation, call: Mapping[str, Any], seed: int, ta
     pipe = installation.target.pipe
     plain_call = functools.partial(hooks.plain_class(pipe).__call__, pipe)
     output_type = {"output_type": "np" if decode else "latent"} if _takes_output_type(pipe) else {}
-    with caller.changed(tape=tape), routing.pipeline_call(installation, guidance_of(plain_call, (), call)):
+    with hooks.bound(recording, tape), routing.pipeline_call(installation, guidance_of(plain_call, (), call)):
         output = replay(plain_call, {**call, **output_type}, seed)
     if not decode or not tape.is_complete:
         return None

@@ -8,10 +8,10 @@ from dbcache.calibration.trials import Call, Case, Generate, Workshop, unfit
 from dbcache.calibration.tuner import ROUNDS, SPEEDUPS, Tuner, read_speedups, tuners_for
 from dbcache.config import DBCacheConfig, Profile
 from dbcache.config.findings import Tuning
-from dbcache.engine import caller
 from dbcache.files import keep_copy
+from dbcache.hooks import bound
 from dbcache.stats import logger
-from dbcache.stepcache.tape import Tape
+from dbcache.stepcache.tape import Tape, recording
 
 if TYPE_CHECKING:
     from dbcache.api import Cache
@@ -33,7 +33,7 @@ class Calibration:
         """The profile so far. `generate` is called many times, the last uncached, and must start from one noise."""
 
         def run(tape: Tape, decode: bool) -> None:
-            with caller.changed(tape=tape):
+            with bound(recording, tape):
                 generate()
 
         return self.stream.add(run)

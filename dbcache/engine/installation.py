@@ -1,68 +1,62 @@
-"""What `enable_cache` has set up on a pipeline or on bare models: the settings, and the standing sessions."""
+"""What `enable_cache` has set up on a pipeline or on bare models: the settings, and where each request is reported."""
 
-import functools
-import weakref
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from dbcache import hooks
 from dbcache.adapters.schedulers import Schedule
 from dbcache.config import DBCacheConfig
 from dbcache.config.model import overridden, plain_values, unless_switched_off
-from dbcache.engine import caller
 from dbcache.engine.request import Request
-from dbcache.engine.session import Session
 from dbcache.engine.target import Target
 from dbcache.stats import Stats
+from dbcache.stepcache.tape import recording
+
+# These follow the caller: the thread or the asyncio task.
+_overrides = ContextVar[tuple[tuple["Installation", Mapping[str, Any]], ...]]("dbcache_overrides", default=())
+_stats = ContextVar[Mapping["Installation", Stats]]("dbcache_stats")
 
 
 @dataclass(eq=False)
 class Installation:
     config: DBCacheConfig
     target: Target
-    find_callback: Callable[[], Callable[[Stats], object] | None] = lambda: None
+    find_callback: Callable[[], Callable[[Stats], object] | None] = lambda: None  # weakly: it may refer to the target
     handle: Any = None  # the `Cache` that users hold
     latest_stats: Stats = field(default_factory=Stats)  # of any caller
-    standing: dict[int, Session] = field(default_factory=dict)  # a bare model's, by the id of their scheduler
     undo: ExitStack = field(default_factory=ExitStack)  # removes the lasting hooks
+
+    def override(self, changes: Mapping[str, Any]) -> AbstractContextManager[None]:
+        return hooks.bound(_overrides, (*_overrides.get(), (self, changes)))
 
     def config_in_force(self) -> DBCacheConfig:
         """For the caller's next request."""
-        current, config = caller.current(), self.config
-        if current.tape is not None:
-            return current.tape.config
-        for installation, changes in current.overrides:
+        if (tape := recording.get()) is not None:
+            return tape.config
+        config = self.config
+        for installation, changes in _overrides.get():
             if installation is self:
                 config = overridden(config, changes)
         return unless_switched_off(config)
 
     def stats_of_caller(self) -> Stats:
-        own = (session.stats for session in caller.current().sessions if session.installation is self)
-        return next(filter(None, own), self.latest_stats)
+        return _stats.get({}).get(self, self.latest_stats)
 
-    def blank_stats(self) -> Stats:
-        """For a request that failed before its first step."""
-        return Stats(config=plain_values(self.config_in_force()))
+    def publish(self, stats: Stats | None) -> Stats:
+        """Make these the caller's stats. A request that failed before its first step has none, and gets blank ones."""
+        self.latest_stats = stats = stats or Stats(config=plain_values(self.config_in_force()))
+        _stats.set(WeakKeyDictionary({**_stats.get({}), self: stats}))
+        return stats
 
     def open_request(self, schedule: Schedule, *, standing: bool) -> Request | None:
         """None for a single step, which is a server's warm-up and leaves no trace."""
         config = self.config_in_force()
-        experts, ranks = self.target.describe_on_all_ranks(config), self.target.ranks()
+        experts, ranks = self.target.describe_on_all_ranks(config), self.target.ranks(config)
         if schedule.steps <= 1:
             ranks.require_same({"the number of steps": schedule.steps, "an error": None})
             return None
-        return Request(config, schedule, experts, ranks, self.target.valid_tokens, standing=standing)
-
-    def close_standing(self, *keys: int) -> None:
-        for key in keys:
-            if session := self.standing.pop(key, None):
-                session.close()
-
-    def report_to(self, on_request: Callable[[Stats], object] | None) -> None:
-        """The callback may refer to the pipeline or model, so it is they that own it."""
-        owned = None if on_request is None else functools.partial(on_request)
-        self.find_callback = (lambda: None) if owned is None else weakref.ref(owned)
-        for key in self.target.keys:
-            hooks.keep(key, owned)
+        return Request(config, schedule, experts, ranks, self.target.valid_tokens(config), standing=standing)

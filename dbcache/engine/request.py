@@ -1,39 +1,53 @@
 """A request is one denoising loop. It owns every cached tensor, and hands each model call to one of the two caches."""
 
-import functools
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from dbcache import hooks
-from dbcache.adapters import private
 from dbcache.adapters.distributed import SyncGroup
 from dbcache.adapters.experts import Call, Expert, check_latent
 from dbcache.adapters.schedulers import Schedule, timestep_of
-from dbcache.adapters.tensors import latent_of, named_arguments, signature_of
+from dbcache.adapters.tensors import latent_of, signature_of
 from dbcache.blockcache.cache import BlockCache
 from dbcache.config import DBCacheConfig
 from dbcache.config.model import plain_values
-from dbcache.engine import caller
 from dbcache.engine.branches import Branches
-from dbcache.engine.steps import Clock
 from dbcache.engine.trail import Trail
 from dbcache.hooks import Args, Kwargs, Method
 from dbcache.stats import Decision, Note, Reason, Stats, Verdict, logger
 from dbcache.stepcache.cache import StepCache
 from dbcache.stepcache.corrector import Corrector
 from dbcache.stepcache.steering import Steering
+from dbcache.stepcache.tape import recording
 
 # More calls than this in one step are steps that we fail to see, and each would hold tensors of its own.
 MAX_BRANCHES = 16
 _NOT_FINITE = Note(
     "probe_not_finite", "the probe saw NaN or infinity, or a residual of zero, so those steps were computed"
 )
+
+
+class ModelCall(NamedTuple):
+    model: nn.Module
+    arguments: Mapping[str, Any]  # by name
+    timestep: Tensor | None
+    branch: str | None  # the pipeline's name for it
+    run: Method
+
+
+@dataclass
+class Clock:
+    """A request's step, counted from 0 over those that run, and the model calls made in it."""
+
+    step: int = 0
+    calls: Counter[tuple[str, str | None]] = field(default_factory=Counter)  # by expert and branch name
+    writes: int = 0  # the calls that write a KV cache
 
 
 class Request:
@@ -49,13 +63,12 @@ class Request:
     ) -> None:
         """A `standing` request has no block of code around it, to tell its calls from others."""
         self.schedule, self.clock, self.stats = schedule, Clock(), Stats(schedule.steps, config=plain_values(config))
-        self._experts, self._ranks, self._tape = experts, ranks, caller.current().tape
+        self._experts, self._ranks, self._tape = experts, ranks, recording.get()
         self._began = time.perf_counter()
         self._expert: Expert | None = None  # of the latest step's first call
         self._skipped: dict[int, bool] = {}  # for each step, whether any of its calls was
         self._branch_rows = 0  # the batch sizes of the first step's calls, added up
         self._answered = -1  # the step of the latest call, if that returned
-        self._block_hooks = ExitStack()
         self._cache: BlockCache | StepCache | None = None
         self.corrector: Corrector | None = None
         facts = config.model_dump(mode="json") | {"the number of steps": schedule.steps}
@@ -68,7 +81,7 @@ class Request:
             if self.corrector is not None and config.skips_steps:
                 self._cache = StepCache(config, experts.values(), self.corrector, ranks, self._record, self.note)
             elif config.enabled:
-                self._cache = BlockCache(config, schedule, ranks, valid_tokens, self._record)
+                self._cache = BlockCache(config, experts.values(), schedule, ranks, valid_tokens, self._record)
         except ValueError as error:
             ranks.require_same(facts | {"an error": str(error)})  # no rank may leave before the others know
             raise
@@ -76,13 +89,12 @@ class Request:
         self._branches = Branches(watches=self.corrector is not None)
         self._trail = Trail(schedule) if standing and config.enabled and schedule.scheduler is not None else None
 
-    def on_model_call(self, method: Method, model: nn.Module, args: Args, kwargs: Kwargs, name: str | None) -> Any:
-        expert, clock = self._experts[id(model)], self.clock
-        arguments, after_write = named_arguments(expert.parameters, args, kwargs), clock.writes > 0
+    def on_model_call(self, given: ModelCall) -> Any:
+        expert, clock, run, after_write = self._experts[id(given.model)], self.clock, given.run, self.clock.writes > 0
+        arguments = {name: value for name, value in given.arguments.items() if name not in expert.quirk.scratch}
         writes, latent = expert.writes_cache(arguments), latent_of(arguments)
         foreign = not writes and self._is_foreign(arguments, latent)
-        call = self._identify(expert, name, arguments, writes=writes, foreign=foreign)
-        run = functools.partial(method, *args, **kwargs)
+        call = self._identify(expert, given.branch, arguments, writes=writes, foreign=foreign)
         self._answered = -1
         if self._cache is not None and clock.step == 0:
             check_latent(expert, latent)
@@ -103,8 +115,7 @@ class Request:
         elif foreign and isinstance(self._cache, BlockCache):
             output = self._compute(call, run, Reason.NEW_BRANCH)
         else:
-            with caller.changed(on_block=self._cache.on_block if isinstance(self._cache, BlockCache) else None):
-                output = self._cache.on_model_call(call, run)
+            output = self._cache.on_model_call(call, run)
             held = self._cache.nbytes + (self.corrector.nbytes if self.corrector else 0)
             self.stats.bytes_held = max(self.stats.bytes_held, held)
         self._answered = call.step
@@ -138,7 +149,6 @@ class Request:
     def close(self) -> None:
         """Free every tensor, and finish the stats."""
         cache, self._cache, self._trail = self._cache, None, None
-        self._block_hooks.close()
         if self.corrector is not None:
             self.stats.estimated_error = self.corrector.steering.estimated_error
             self.corrector.close()
@@ -169,24 +179,17 @@ class Request:
         signature = signature_of(arguments), torch.is_inference_mode_enabled()
         opens_step, after_change = not clock.calls, False
         name, is_new = label or str(clock.calls[expert.name, label]), True
-        clock.count(expert.name, label, writes=writes)
+        if writes:
+            clock.writes += 1
+        else:
+            clock.calls[expert.name, label] += 1
         if self._cache is not None and not writes and clock.calls.total() <= MAX_BRANCHES:
             after_change = opens_step and branches.next_step()
             name, is_new = branches.identify(expert.name, label, arguments, signature)
         return Call(expert, clock.step, name, signature, opens_step, is_new or foreign, after_change)
 
-    def _hook_blocks(self) -> None:
-        """At the first call, so that a request that is refused leaves no hook behind."""
-        for expert in self._experts.values() if isinstance(self._cache, BlockCache) else ():
-            for block in (reference() for reference in expert.hooked):
-                plain = type(block)
-                self._block_hooks.callback(hooks.attach(block, __call__=_call_block))
-                private.register_like(type(block), plain)
-
     def _open_step(self, cache: BlockCache | StepCache, expert: Expert) -> None:
-        if self._expert is None:
-            self._hook_blocks()
-        elif self._expert is not expert:
+        if self._expert is not None and self._expert is not expert:
             cache.forget(self._expert)
             if self.corrector is not None:
                 self.corrector.expert_changes(self.clock.step)
@@ -206,8 +209,3 @@ class Request:
         self.stats.blocks_total += blocks_total
         if verdict.reason is Reason.NOT_FINITE:
             self.note(_NOT_FINITE)
-
-
-def _call_block(method: Method, block: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-    on_block = caller.current().on_block
-    return method(*args, **kwargs) if on_block is None else on_block(method, block, args, kwargs)

@@ -1,12 +1,13 @@
-"""The hooks on pipelines, models and schedulers. They hold no state: each finds the caller's session."""
+"""The hooks on pipelines, models and schedulers. They hold no state: each finds its session by `_sessions_of`."""
 
 import copy
 import functools
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any, cast
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -15,58 +16,63 @@ from dbcache.adapters import schedulers
 from dbcache.adapters.calls import guidance_of
 from dbcache.adapters.models import parameters_of
 from dbcache.adapters.schedulers import Schedule
-from dbcache.adapters.tensors import named_tensors
-from dbcache.engine import caller
+from dbcache.adapters.tensors import named_arguments
 from dbcache.engine.installation import Installation
-from dbcache.engine.session import Session
-from dbcache.engine.steps import MarkedSteps, SchedulerSteps, StepSource
+from dbcache.engine.request import ModelCall
+from dbcache.engine.session import Session, callers_sessions
+from dbcache.engine.steps import MarkedSession, SchedulerSession
 from dbcache.hooks import Args, Kwargs, Method
-
-enabled: weakref.WeakKeyDictionary[Any, Installation] = weakref.WeakKeyDictionary()
-"""The pipelines and bare models that the cache is on."""
+from dbcache.stats import Stats
 
 lock = threading.RLock()
+_branch = ContextVar[str | None]("dbcache_branch", default=None)  # the name that the pipeline gave to `cache_context`
 
 
-def install(installation: Installation, source: StepSource) -> None:
-    """Hook a pipeline. Or hook bare models, and give them a standing session with this source."""
-    target, standing = installation.target, installation.standing
+class Owned(NamedTuple):
+    """What a hooked object owns. Nothing else keeps it, so it is freed with the object."""
+
+    installation: Installation | None = None
+    on_request: Callable[[Stats], object] | None = None
+    standing: tuple[Session, ...] = ()  # a bare model's sessions, one for each scheduler; or a scheduler's
+
+
+def installation_of(obj: object) -> Installation | None:
+    return _owned(obj).installation
+
+
+def install(installation: Installation, session: Session, on_request: Callable[[Stats], object] | None) -> None:
+    """Hook a pipeline. Or hook bare models, and stand `session` on them."""
+    target, callback = installation.target, on_request and functools.partial(on_request)
     with ExitStack() as stack:
-        if target.pipe is not None:
-            stack.callback(hooks.attach(target.pipe, __call__=_call_pipeline))
-        else:
-            # Sessions on other schedulers stay: other threads may be running them.
-            installation.close_standing(id(None), id(source.scheduler))
-            standing[id(source.scheduler)] = Session(installation, source)
-            for session in list(standing.values()):
-                if (scheduler := session.source.scheduler) is not None:
-                    _hook_scheduler(stack, scheduler)
-                    stack.callback(weakref.finalize(scheduler, installation.close_standing, id(scheduler)).detach)
-            for model in target.keys:
-                _hook_model(stack, model)
-                stack.callback(weakref.finalize(model, _end_standing, installation).detach)
-        enabled.update(dict.fromkeys(target.keys, installation))
+        for key in target.keys:
+            stack.callback(hooks.attach(key, **(_MODEL_HOOKS if target.pipe is None else _PIPELINE_HOOKS)))
+        if target.pipe is None:
+            _stand(session)
         installation.undo.close()
         installation.undo = stack.pop_all()
+    # Only now, so that a loop that this has ended was reported to the old callback.
+    installation.find_callback = (lambda: None) if callback is None else weakref.ref(callback)
+    for key in target.keys:
+        _own(key, installation=installation, on_request=callback)
 
 
 def uninstall(installation: Installation) -> None:
-    installation.close_standing(*installation.standing)
     for key in installation.target.keys:
-        enabled.pop(key, None)
+        for session in _owned(key).standing:
+            session.close()
         hooks.keep(key, None)
     installation.undo.close()
 
 
 @contextmanager
-def scope(installation: Installation, source: StepSource) -> Iterator[None]:
+def scope(session: Session) -> Iterator[None]:
     """Route the caller's model calls to a new session. Its hooks last no longer than the block."""
-    session = Session(installation, source, tuple(installation.target.models().values()))
+    session.models = tuple(session.installation.target.models().values())
+    session.enter()
     try:
         for model in session.models:
-            _hook_model(session.hooks, model)
-        _watch_scheduler(session)
-        source.on_open(session)
+            session.hooks.callback(hooks.attach(model, **_MODEL_HOOKS))
+        _watch(session, session.scheduler)
         yield
     except BaseException:
         session.close(failed=True)
@@ -76,83 +82,103 @@ def scope(installation: Installation, source: StepSource) -> Iterator[None]:
 
 @contextmanager
 def pipeline_call(installation: Installation, guidance: dict[str, float]) -> Iterator[None]:
-    target = installation.target
-    pipe, outer = target.pipe, scope_of(*target.models().values())
-    if outer is not None and isinstance(outer.source, MarkedSteps):
+    target, pipe = installation.target, installation.target.pipe
+    if isinstance(scope_of(*target.models().values()), MarkedSession):
         yield
         return
     told = Schedule(0, guidance=guidance)  # the scheduler tells the steps later
-    with scope(installation, SchedulerSteps(lambda: getattr(pipe, "scheduler", None), pipe, told)):
+    with scope(session := SchedulerSession(installation, lambda: getattr(pipe, "scheduler", None), told, pipe)):
         for name, other in vars(pipe).items():
-            if name.endswith("_scheduler") and hasattr(other, "step") and other is not getattr(pipe, "scheduler", None):
-                _watch_follower(caller.current().sessions[0], other)
+            if name.endswith("_scheduler") and hasattr(other, "step") and other is not session.scheduler:
+                _watch_follower(session, other)
         target.describe_on_all_ranks(installation.config_in_force())  # refuse before the text is encoded
         yield
 
 
-def scope_of(*models: nn.Module) -> Session | None:
-    """The caller's innermost scoped session on any of these models."""
-    return next((each for each in caller.current().sessions if any(model in each.models for model in models)), None)
+def scope_of(*objects: object) -> Session | None:
+    """The caller's innermost scoped session on any of these models or schedulers."""
+    return next((session for session in callers_sessions() if any(map(session.takes, objects))), None)
 
 
-def _hook_model(stack: ExitStack, model: nn.Module) -> None:
-    stack.callback(hooks.attach(model, __call__=_call_model, cache_context=_name_branch))
+def _sessions_of(obj: object) -> list[Session]:
+    """The caller's scoped session on a model or a scheduler, or else those that stand on it."""
+    if scoped := scope_of(obj):
+        return [scoped]
+    return [session for session in _owned(obj).standing if not scope_of(*session.installation.target.keys)]
 
 
-def _hook_scheduler(stack: ExitStack, scheduler: Any) -> None:
-    if scheduler is not None:
-        stack.callback(
-            hooks.attach(scheduler, step=_step_scheduler, set_timesteps=_set_timesteps, __deepcopy__=_copy_scheduler)
-        )
+def _owned(obj: object) -> Owned:
+    return hooks.kept(obj) or Owned()
 
 
-def _watch_scheduler(session: Session) -> None:
-    scheduler = session.source.scheduler
-    if session.is_scoped and not any(scheduler is each for each in session.watched):
+def _own(obj: object, **changes: Any) -> None:
+    hooks.keep(obj, owned if any(owned := _owned(obj)._replace(**changes)) else None)
+
+
+def _stand(session: Session) -> None:
+    """In place of the session on the same scheduler, or on none. Those on others stay: threads may be running them."""
+    models, scheduler = session.installation.target.keys, session.scheduler
+    with lock:
+        replaced = [
+            each for each in _owned(models[0]).standing if each.scheduler is None or each.scheduler is scheduler
+        ]
+        if scheduler is not None:
+            session.hooks.callback(hooks.attach(scheduler, **_SCHEDULER_HOOKS))
+        for owner in models if scheduler is None else [*models, scheduler]:
+            _own(owner, standing=(*_owned(owner).standing, session))
+            session.hooks.callback(_disown, weakref.ref(owner), weakref.ref(session))
+            # An abandoned loop's tensors go with its model, or with its scheduler.
+            session.hooks.callback(weakref.finalize(owner, session.close if owner is scheduler else session.end).detach)
+        session.enter()
+        for each in replaced:
+            each.close()
+
+
+def _disown(owner: weakref.ref[Any], session: weakref.ref[Session]) -> None:
+    with lock:
+        if (obj := owner()) is not None:
+            _own(obj, standing=tuple(each for each in _owned(obj).standing if each is not session()))
+
+
+def _watch(session: Session, scheduler: Any) -> None:
+    if not (isinstance(session, SchedulerSession) and session.models):
+        return
+    if scheduler is not None and not any(scheduler is each for each in session.watched):
         session.watched.append(scheduler)
-        _hook_scheduler(session.hooks, scheduler)
+        session.hooks.callback(hooks.attach(scheduler, **_SCHEDULER_HOOKS))
 
 
-def _watch_follower(session: Session, scheduler: Any) -> None:
+def _watch_follower(session: SchedulerSession, scheduler: Any) -> None:
     """A second scheduler of the same loop, for audio or for a part of the frames, is corrected as the first is."""
     config = session.installation.config_in_force()
     if config.skips_steps or config.payback:
         session.followers[scheduler] = None
-        session.hooks.callback(hooks.attach(scheduler, step=_step_follower))
-
-
-def _end_standing(installation: Installation) -> None:
-    """Free an abandoned loop's tensors along with its model."""
-    for session in list(installation.standing.values()):
-        session.end()
+        _watch(session, scheduler)
 
 
 def _call_pipeline(method: Method, pipe: Any, args: Args, kwargs: Kwargs) -> Any:
-    if pipe not in enabled:
+    if (installation := installation_of(pipe)) is None:
         return method(*args, **kwargs)
-    with pipeline_call(enabled[pipe], guidance_of(hooks.plain_class(pipe).__call__, (pipe, *args), kwargs)):
+    with pipeline_call(installation, guidance_of(hooks.plain_class(pipe).__call__, (pipe, *args), kwargs)):
         return method(*args, **kwargs)
 
 
 def _call_model(method: Method, model: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-    timestep = schedulers.timestep_of(named_tensors(parameters_of(model), args, kwargs))
-    standing = list(enabled[model].standing.values()) if model in enabled else []
-    if session := scope_of(model) or _owner_among(standing, timestep):
-        _watch_scheduler(session)  # a pipeline may replace it as it runs
-        return session.on_model_call(method, model, args, kwargs, timestep)
-    if standing:
-        standing[-1].count_stray_call()
-    return method(*args, **kwargs)
-
-
-def _owner_among(standing: list[Session], timestep: Tensor | None) -> Session | None:
-    """The session whose timesteps this one is a view of, or else the caller's own, or else one with no scheduler."""
+    sessions, arguments = _sessions_of(model), named_arguments(parameters_of(model), args, kwargs)
+    timestep = schedulers.timestep_of({name: each for name, each in arguments.items() if isinstance(each, Tensor)})
+    # The one whose timesteps this is a view of, or else the caller's own, or else one with no scheduler.
     owners = [
-        *(each for each in standing if schedulers.position_of(each.source.scheduler, timestep) is not None),
-        *(each for each in caller.current().sessions if each in standing),
-        *(each for each in standing if each.source.scheduler is None),
+        *(each for each in sessions if schedulers.position_of(each.scheduler, timestep) is not None),
+        *(each for each in callers_sessions() if each in sessions),
+        *(each for each in sessions if each.scheduler is None),
     ]
-    return owners[0] if owners else None
+    run = functools.partial(method, *args, **kwargs)
+    if owners:
+        _watch(owners[0], owners[0].scheduler)  # a pipeline may replace it as it runs
+        return owners[0].on_model_call(ModelCall(model, arguments, timestep, _branch.get(), run))
+    if sessions:
+        sessions[-1].count_stray_call()
+    return run()
 
 
 def _name_branch(method: Method, model: nn.Module, args: Args, kwargs: Kwargs) -> Any:
@@ -161,48 +187,40 @@ def _name_branch(method: Method, model: nn.Module, args: Args, kwargs: Kwargs) -
 
 @contextmanager
 def _named(name: str | None, context: AbstractContextManager[Any]) -> Iterator[Any]:
-    with caller.changed(branch=name), context as value:
+    with hooks.bound(_branch, name), context as value:
         yield value
 
 
+def _clocked_by(scheduler: Any) -> list[SchedulerSession]:
+    """More than one only where two experts were enabled apart, with one scheduler."""
+    return [session for session in _sessions_of(scheduler) if isinstance(session, SchedulerSession)]
+
+
 def _set_timesteps(method: Method, scheduler: Any, args: Args, kwargs: Kwargs) -> Any:
-    for session in _sessions_on(scheduler):
-        source = cast(SchedulerSteps, session.source)
-        if session.is_scoped:
-            source.restart(session)
-        else:  # the next loop is this caller's
-            session.close()
-            session.installation.standing[id(scheduler)] = Session(session.installation, SchedulerSteps(source.find))
+    for session in _clocked_by(scheduler):
+        if session.models and session.scheduler is scheduler:
+            session.restart()
+        elif not session.models and session.installation.target.keys:  # the next loop is this caller's
+            _stand(SchedulerSession(session.installation, session.find, Schedule(0)))
     return method(*args, **kwargs)
 
 
 def _step_scheduler(method: Method, scheduler: Any, args: Args, kwargs: Kwargs) -> Any:
-    for session in reversed(_sessions_on(scheduler)):
-        method = functools.partial(session.on_scheduler_step, method)
+    for session in reversed(_clocked_by(scheduler)):
+        method = functools.partial(session.on_scheduler_step, scheduler, method)
     return method(*args, **kwargs)
 
 
 def _copy_scheduler(method: Method, scheduler: Any, args: Args, kwargs: Kwargs) -> Any:
     (memo,) = args
     twin = memo[id(scheduler)] = copy.copy(scheduler)
-    vars(twin).update(copy.deepcopy(vars(scheduler), memo))
-    for session in _sessions_on(scheduler):
-        if session.is_scoped:
+    vars(twin).update(copy.deepcopy(vars(twin), memo))
+    for session in _clocked_by(scheduler):
+        if session.models and session.scheduler is scheduler:
             _watch_follower(session, twin)
     return twin
 
 
-def _step_follower(method: Method, scheduler: Any, args: Args, kwargs: Kwargs) -> Any:
-    session = next((each for each in caller.current().sessions if scheduler in each.followers), None)
-    return session.on_follower_step(method, scheduler, args, kwargs) if session else method(*args, **kwargs)
-
-
-def _sessions_on(scheduler: Any) -> list[Session]:
-    """More than one only where two experts were enabled apart, with one scheduler."""
-    for session in caller.current().sessions:
-        if session.is_scoped and session.source.scheduler is scheduler:
-            return [session]
-    with lock:
-        bare = dict.fromkeys(each for key, each in enabled.items() if each.standing and not scope_of(key))
-    sessions = (installation.standing.get(id(scheduler)) for installation in bare)
-    return [each for each in sessions if each is not None and each.source.scheduler is scheduler]
+_PIPELINE_HOOKS: dict[str, hooks.Handler] = {"__call__": _call_pipeline}
+_MODEL_HOOKS: dict[str, hooks.Handler] = {"__call__": _call_model, "cache_context": _name_branch}
+_SCHEDULER_HOOKS = {"step": _step_scheduler, "set_timesteps": _set_timesteps, "__deepcopy__": _copy_scheduler}

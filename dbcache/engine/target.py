@@ -26,6 +26,7 @@ class Target:
         each_list: bool = False,
         group: Any = None,
         valid_tokens: int | Callable[[], int] | None = None,
+        guidance_group: Any = None,
     ) -> None:
         experts = find_experts(target)
         self._is_pipeline = not isinstance(target, nn.Module | list | tuple)
@@ -37,16 +38,18 @@ class Target:
         keys = {"pipeline": target} if self._is_pipeline else experts
         self._keys = {name: weakref.ref(key) for name, key in keys.items()}
         self._paths, self._each_list = {} if blocks is None else block_paths(experts, blocks), each_list
-        self._groups = list(group) if isinstance(group, list | tuple) else [] if group is None else [group]
-        if not all(isinstance(group, dist.ProcessGroup) for group in self._groups):
-            raise TypeError(
-                f"group is {group!r}, but must be a torch.distributed process group that this rank is in, or a "
-                "list of them. From a device mesh, take mesh.get_group(name)"
-            )
+        self._groups = tuple(group) if isinstance(group, list | tuple) else () if group is None else (group,)
+        self._guidance_groups = () if guidance_group is None else (guidance_group,)
+        for name, groups in {"group": self._groups, "guidance_group": self._guidance_groups}.items():
+            if wrong := [each for each in groups if not isinstance(each, dist.ProcessGroup)]:
+                raise TypeError(
+                    f"{name} has {wrong[0]!r}, but takes a torch.distributed process group that this rank is in. "
+                    "From a device mesh, take mesh.get_group(name)"
+                )
         if not (valid_tokens is None or callable(valid_tokens) or (type(valid_tokens) is int and valid_tokens >= 0)):
             raise ValueError(f"valid_tokens is {valid_tokens!r}, but must be a count or a function that gives one")
         self._gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1  # type: ignore[no-untyped-call]
-        self.valid_tokens = (lambda: valid_tokens) if isinstance(valid_tokens, int) else valid_tokens
+        self._valid_tokens = (lambda: valid_tokens) if isinstance(valid_tokens, int) else valid_tokens
 
     @property
     def keys(self) -> list[Any]:
@@ -66,8 +69,15 @@ class Target:
         models = self.models().items()
         return {name: identify(model, find_blocks(model, self._paths.get(name))) for name, model in models}
 
-    def ranks(self) -> SyncGroup:
-        return find_ranks(list(self.models().values()), self._groups, self._gpu)
+    def ranks(self, config: DBCacheConfig | None = None) -> SyncGroup:
+        """Ranks that run other guidance branches must agree only where the cache steers the latent that they share."""
+        steers = config is None or config.skips_steps or config.payback
+        return find_ranks(list(self.models().values()), self._groups, self._guidance_groups * steers, self._gpu)
+
+    def valid_tokens(self, config: DBCacheConfig) -> Callable[[], int] | None:
+        """Under payback the first guidance branch decides for all, as on one rank, so no token of the others counts."""
+        follows = config.payback and any(each.rank() and each not in self._groups for each in self._guidance_groups)
+        return (lambda: 0) if follows else self._valid_tokens
 
     def describe(self, config: DBCacheConfig) -> dict[int, Expert]:
         """The experts, by the id of their model. Raises if a request with these settings could not run."""
@@ -86,5 +96,5 @@ class Target:
         try:
             return self.describe(config)
         except (ValueError, TypeError) as error:
-            self.ranks().require_same({"an error": str(error)})
+            self.ranks(config).require_same({"an error": str(error)})
             raise

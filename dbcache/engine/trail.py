@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from dbcache.adapters.distributed import local
-from dbcache.adapters.schedulers import Schedule, position_of
+from dbcache.adapters.schedulers import TIME_UNITS, Schedule, position_of
 
 _FIRST_VALUES = 64
-_TIME_UNITS = (1, 1000)  # some models take the timestep over 1000
 
 
 class Mark:
@@ -65,7 +64,7 @@ class Trail:
         if (viewed := position_of(scheduler, timestep)) is not None or timestep.is_meta:
             return viewed == position
         given, due = float(timestep.max()), float(scheduler.timesteps[position])
-        return any(abs(given * unit - due) <= 0.01 * abs(due) for unit in _TIME_UNITS)  # bf16 rounds by 0.4%
+        return any(abs(given * unit - due) <= 0.01 * abs(due) for unit in TIME_UNITS)  # bf16 rounds by 0.4%
 
 
 def _start(latent: Tensor) -> Tensor:

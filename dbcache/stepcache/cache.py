@@ -14,6 +14,7 @@ from dbcache.hooks import Method
 from dbcache.masks import fit_mask
 from dbcache.stats import Note, Reason, Verdict
 from dbcache.stepcache.corrector import Corrector
+from dbcache.stepcache.outputs import OutputPayback
 
 _CAUSES = {
     Reason.FIRST: "each expert's first step computes",
@@ -37,6 +38,7 @@ class StepCache:
         steps = corrector.schedule.steps
         self._warmup = config.forced_steps
         self._outputs: dict[tuple[str, str], tuple[object, Any]] = {}  # by expert and branch: signature, output
+        self._paybacks: dict[tuple[str, str], OutputPayback] = {}  # they serve where no scheduler steps
         self._computed: list[int] = []
         self._unseen = {expert.name for expert in experts}
         self._unplanned: dict[Reason, None] = {}  # why calls computed against the plan
@@ -51,7 +53,8 @@ class StepCache:
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for _, output in self._outputs.values() for tensor in tensors_of(output))
+        stored = sum(tensor.nbytes for _, output in self._outputs.values() for tensor in tensors_of(output))
+        return stored + sum(payback.nbytes for payback in self._paybacks.values())
 
     def on_model_call(self, call: Call, run: Method) -> Any:
         step, expert = call.step, call.expert
@@ -72,14 +75,14 @@ class StepCache:
             reason = Reason.FIRST
         else:
             reason = Reason.NEW_BRANCH if signature == call.signature else Reason.NEW_INPUT
-        if reason is Reason.NEW_INPUT and not computes and not self._ranks.same_input:
+        if reason is Reason.NEW_INPUT and not computes and not self._ranks.same_input and self._ranks.groups:
             raise ValueError(
                 f"the model's input changed shape at step {step}, which the ranks skip without asking each other. "
                 "Use the threshold rule, or a request for each shape"
             )
         self._unseen.discard(expert.name)
-        output = run()
-        self._outputs[expert.name, call.branch] = call.signature, map_tensors(output, Tensor.clone)
+        output, kept = self._paid_back(call, stored, run())
+        self._outputs[expert.name, call.branch] = call.signature, map_tensors(kept, Tensor.clone)
         self._charge(call, reason)
         self._record(call, expert.name, Verdict(False, reason), expert.size, expert.size)
         return output
@@ -90,9 +93,10 @@ class StepCache:
 
     def forget(self, expert: Expert) -> None:
         self._outputs = {key: kept for key, kept in self._outputs.items() if key[0] != expert.name}
+        self._paybacks = {key: kept for key, kept in self._paybacks.items() if key in self._outputs}
 
     def close(self, *, completed: bool) -> None:
-        self._outputs.clear()
+        self._outputs, self._paybacks = {}, {}
         if not self._speedup or not completed:
             return
         if self._computed[: self._warmup] != list(range(min(self._warmup, self._corrector.schedule.steps))):
@@ -101,6 +105,14 @@ class StepCache:
             causes = " and ".join(_CAUSES[reason] for reason in self._unplanned)
             first = _CAUSES[Reason.FIRST] if len(self._computed) == 1 else "the later steps made fewer calls"
             self._note(Note("speedup_missed", f"speedup={self._speedup:g} was missed, because {causes or first}"))
+
+    def _paid_back(self, call: Call, stored: Any, output: Any) -> tuple[Any, Any]:
+        """The output to return, and the one to reuse."""
+        key = call.expert.name, call.branch
+        if call.is_new or stored is None or not self._corrector.is_passed_by:
+            self._paybacks[key] = OutputPayback(call.step)
+            return output, output
+        return self._paybacks[key].update(self._corrector.prior, call.step, stored, output)
 
     def _charge(self, call: Call, reason: Reason) -> None:
         self._blocks_run += call.expert.size

@@ -28,6 +28,7 @@ _UNKNOWN = (
     "use dbcache.cached_denoiser"
 )
 _UNFORESEEN = "the loop uses a scheduler in an unforeseen way, so its remaining skipped steps are plain reuse"
+_OWN_STEPS = "the loop takes its own steps, so skipped ones are paid back but not forecast, and no profile is used"
 _NONLINEAR = "the scheduler adds noise or clips, so the threshold rule's errors are not paid back"
 _FELL_BACK = "the pipeline changed its outputs or latents at some skipped steps, which took its own outputs"
 
@@ -48,6 +49,7 @@ class Corrector:
         path = Path.shifted(schedule.steps) if self.solver is None else self.solver.path
         self.path = replace(path, switch=switch if (switch := schedule.switch()) not in (0, schedule.steps) else None)
         self.leader: Corrector | None = None
+        self._is_stepped = False  # whether the loop has stepped this scheduler, or a follower
         self.guided, self.batched, self.size = False, True, 0  # known at the first step
         self._step, self._shards, self._untouched = 0, SyncGroup(), True
         self._jumps: set[int] = set()  # the steps at which the branches or the conditioning changed
@@ -66,6 +68,12 @@ class Corrector:
     @property
     def prior(self) -> Prior:
         return Prior(self.path, (self.leader or self).size)
+
+    @property
+    def is_passed_by(self) -> bool:
+        """From step 1 on: whether the loop takes steps of its own, on the v of a flow model."""
+        is_flow = self.solver is not None and self.solver.weight is not None and not self.solver.from_sample.any()
+        return is_flow and not self._is_stepped
 
     def follower(self, scheduler: Any) -> Self:
         """For another scheduler that steps along with this one, as an audio track's does."""
@@ -86,6 +94,7 @@ class Corrector:
 
     def step(self, method: Method, args: Args, kwargs: Kwargs) -> Any:
         step, self._step = self._step, self._step + 1
+        (self.leader or self)._is_stepped = True
         if self.solver is None:
             return method(*args, **kwargs)
         arguments = solver.step_arguments(self.schedule.scheduler, args, kwargs)
@@ -103,7 +112,9 @@ class Corrector:
         return result
 
     def check_it_stepped(self) -> None:
-        if self._step == 0:
+        if self.is_passed_by and self._config.skips_steps:
+            self._note(Note("own_steps", _OWN_STEPS, warns=self._config.profile is not None))
+        elif not self._is_stepped:
             self._note(Note("unknown_scheduler", _UNKNOWN, warns=self._config.skips_steps))
 
     def close(self) -> None:

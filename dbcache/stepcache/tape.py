@@ -1,6 +1,7 @@
 """What one run leaves for calibration: sketches of its latents, on the host."""
 
 from collections.abc import Sequence
+from contextvars import ContextVar
 
 import numpy as np
 import torch
@@ -50,3 +51,6 @@ class Tape:
             self._signs = (2 * odd - 1).to(rows.device, torch.int8)
         folded = functional.pad(rows * self._signs, (0, -rows.shape[1] % WIDTH)).view(len(rows), -1, WIDTH).sum(1)
         return self._shards.all_reduce(folded)[:, : self.conditions.size].cpu().numpy()
+
+
+recording = ContextVar[Tape | None]("dbcache_tape", default=None)  # during a trial of calibration

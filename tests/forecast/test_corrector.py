@@ -220,14 +220,3 @@ def test_a_sample_that_carries_gradients_gets_plain_reuse_and_a_note():
 def test_sigmas_at_the_ends_of_their_range(sigmas, stochastic):
     result, stats = own_loop(Euler(stochastic_sampling=stochastic), DBCacheConfig(plan="110100"), sigmas)
     assert result.isfinite().all() and "unknown_scheduler" not in stats.note_codes
-
-
-@torch.no_grad()
-def test_a_loop_that_never_steps_its_scheduler_is_warned_of_plain_reuse(caplog):
-    model, scheduler, x = Exact({}), Euler(), noise(1, 1, 32, 32)
-    cache = enable_cache(model, speedup=3)
-    with cache.request(scheduler=scheduler):
-        scheduler.set_timesteps(12)
-        for t in scheduler.timesteps:
-            x = x - model(x, timestep=t) / 12
-    assert cache.stats.plan.count("1") == 4 and "plain reuse" in caplog.text

@@ -1,0 +1,98 @@
+"""Loops that read their scheduler's sigmas, and take the steps themselves, as LTX-2's do in the serving stacks."""
+
+import functools
+
+import diffusers
+import pytest
+import torch
+
+from dbcache import demo, enable_cache
+from dbcache.stepcache.outputs import OutputPayback
+from subjects.weights import noise
+from tests.forecast.support import gain
+from tests.forecast.test_schedulers import BETAS, Exact
+from tests.support import Euler, Toy, blocks_run
+
+STEPS = 30
+
+
+def euler(velocity, x, sigma, after, step):
+    return x + (after - sigma) * velocity(x, sigma)
+
+
+def ancestral(velocity, x, sigma, after, step):
+    down = after**2 / sigma
+    x, kept = x + (down - sigma) * velocity(x, sigma), (1 - after) / (1 - down)
+    return kept * x + (after**2 - (kept * down) ** 2).clamp(min=0).sqrt() * noise(*x.shape, seed=100 + step)
+
+
+def midpoint(velocity, x, sigma, after, step):
+    middle, v = (sigma * after).sqrt(), velocity(x, sigma)
+    return x + (after - sigma) * (velocity(x + (middle - sigma) * v, middle) if after else v)
+
+
+@functools.cache
+def bundled():
+    pipe = demo.load_pipeline()
+    with torch.no_grad():
+        return pipe, pipe.encode_prompt(list(demo.PROMPTS[:3]), max_sequence_length=8)
+
+
+@torch.no_grad()
+def clips(sampler, steps=STEPS, **settings):
+    (pipe, (prompts, negatives)), scheduler = bundled(), Euler(shift=5.0)
+    experts = [pipe.transformer, pipe.transformer_2]
+
+    def velocity(x, sigma):
+        expert, t = experts[bool(sigma < 0.875)], (1000 * sigma).expand(len(x))
+        guided = expert(x, t, prompts).sample
+        return expert(x, t, negatives).sample.lerp(guided, 4)
+
+    cache, x = enable_cache(experts, **settings), noise(3, 3, 3, 32, 32)
+    scheduler.set_timesteps(steps)
+    with cache.request(scheduler=scheduler, boundary=875), blocks_run(experts) as ran:
+        for step in range(steps):
+            x = sampler(velocity, x, *scheduler.sigmas[step : step + 2], step)
+    assert cache.stats.blocks_run == len(ran) and cache.stats.steps == steps
+    return x, cache.stats
+
+
+@pytest.mark.parametrize(("sampler", "least"), [(euler, 2), (ancestral, 0), (midpoint, 0)])
+def test_payback_beats_reuse_and_fewer_steps_and_the_stats_count_what_ran(sampler, least, monkeypatch):
+    (reference, uncached), (fewer, plain) = clips(sampler, enabled=False), clips(sampler, STEPS // 3, enabled=False)
+    ours, stats = clips(sampler, speedup=3)
+    assert stats.blocks_total == uncached.blocks_run
+    assert stats.blocks_run == plain.blocks_run + 24 * (sampler is midpoint)
+    assert stats.completed and stats.note_codes[0] == "own_steps"
+    monkeypatch.setattr(OutputPayback, "update", lambda *given: (given[-1], given[-1]))
+    reused, _ = clips(sampler, speedup=3)
+    gains = [[gain(*each) for each in zip(ours, other, reference, strict=True)] for other in (reused, fewer)]
+    print(sampler.__name__, gains)
+    assert min(sum(each) / len(each) for each in gains) > least
+
+
+@torch.no_grad()
+def test_a_loop_that_steps_a_model_of_noise_itself_is_warned_of_plain_reuse(caplog):
+    scheduler, x = diffusers.DDIMScheduler(**BETAS, clip_sample=False), noise(1, 1, 32, 32)
+    cache = enable_cache(model := Exact(scheduler.config), speedup=3)
+    with cache.request(scheduler=scheduler):
+        scheduler.set_timesteps(12)
+        for t in scheduler.timesteps:
+            x = x - model(x, timestep=t) / 12
+    assert cache.stats.plan.count("1") == 4 and "plain reuse" in caplog.text
+
+
+@torch.no_grad()
+def test_whoever_takes_a_step_in_the_schedulers_place_sees_no_trial():
+    class Delegating(Euler):
+        def step(self, model_output, timestep, sample, transition=None, return_dict=True):
+            if transition:
+                transition()
+            return super().step(model_output, timestep, sample, return_dict=return_dict)
+
+    model, scheduler, x, seen = Toy(), Delegating(), noise(1, 5, 8), []
+    cache = enable_cache(model, speedup=2, scheduler=scheduler)
+    scheduler.set_timesteps(12)
+    for t in scheduler.timesteps:
+        x = scheduler.step(model(x, t), t, x, transition=lambda: seen.append(t)).prev_sample  # noqa: B023
+    assert len(seen) == 12 and "plain reuse" in cache.stats.summary
