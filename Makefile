@@ -2,14 +2,15 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 OLD := $(VENV)-oldest
+OLD_PYTHON ?= $(shell python3.10 -c "print('python3.10')" 2>/dev/null || echo $(PYTHON))
 SGLANG := $(VENV)-sglang
 INSTALL := -m pip install --constraint constraints.txt
 FLOORS := $(shell sed -nE 's/^ +"(diffusers|pydantic|torch|transformers)>=([0-9.]+)",$$/\1==\2/p' pyproject.toml)
 
 # Tests run in two processes of one thread each: the models are too small to gain from more.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile -p no:benchmark
 
-.PHONY: demo test lint test-all test-oldest test-stacks test-sglang bench gpu
+.PHONY: demo test lint test-all test-oldest test-stacks test-sglang bench timings fates gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/dbcache demo
@@ -42,25 +43,29 @@ test-sglang: $(SGLANG)/.installed
 bench: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks $(PARTS)
 
+# The kernels and the cache's own work. Each run is saved, so `make timings ARGS=--benchmark-compare` shows the change.
+timings: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -q benchmarks/time_kernels.py benchmarks/time_overhead.py --benchmark-autosave $(ARGS)
+
 # The GPU tests, and the targets for speed on full-size models. Without a GPU it runs small, and judges what it can.
 gpu: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.gpu
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	@echo "Installing into $(VENV). The first time takes a few minutes, mostly for torch."
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python $(INSTALL) --quiet --editable .
-	touch $@
+	@$(PYTHON) -m venv $(VENV)
+	@$(BIN)/python $(INSTALL) --quiet --quiet --editable .
+	@touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed
-	$(BIN)/python $(INSTALL) --quiet --editable ".[dev]"
+	$(BIN)/python $(INSTALL) --quiet --quiet --editable ".[dev]"
 	touch $@
 
 # cache-dit needs a newer torch, so it is left out, and so are the development pins.
 # That torch cannot compile diffusers' version checks in one graph with the latest `packaging`.
 $(OLD)/.installed: pyproject.toml
 	@echo "Installing $(FLOORS) into $(OLD). On Linux that torch is a CUDA build, of about 5 GB."
-	$(PYTHON) -m venv $(OLD)
+	$(OLD_PYTHON) -m venv $(OLD)
 	$(OLD)/bin/python -m pip install --quiet --no-compile --editable . $(FLOORS) "packaging<25" \
 		accelerate ftfy hypothesis pytest pytest-timeout
 	touch $@

@@ -57,6 +57,7 @@ def main():
     if "demo" in parts:
         subprocess.run([sys.executable, "-m", "dbcache", "demo", "--out", DOCS / "img"], check=True)
     if "overhead" in parts:
+        os.environ["OMP_NUM_THREADS"] = str(WORKERS)
         run([("overhead", "sections")], workers=1, threads=WORKERS)
     print(f"Done in {(time.monotonic() - start) / 60:.1f} minutes.")
 

@@ -5,7 +5,6 @@ the models are small, and only the waits and the planning are judged.
 """
 
 import gc
-import logging
 import statistics
 import subprocess
 import sys
@@ -16,8 +15,8 @@ from typing import NamedTuple
 import diffusers
 import torch
 
-from benchmarks.overhead import DEVICE, GPU, duration, own_work, wide_wan
 from benchmarks.pages import ROOT, markdown
+from benchmarks.timed import DEVICE, GPU, duration, results_of, wide_wan
 from dbcache.adapters.models import find_blocks
 from dbcache.adapters.schedulers import Schedule
 from dbcache.adapters.solver import measure_solver
@@ -39,7 +38,7 @@ PEER = "warmup=4 threshold=0.24 max_consecutive=3"  # cache-dit at our defaults
 SETTINGS = {
     "uncached": methods.BASELINE,
     "speedup=": methods.ours({"speedup": SPEEDUP}),
-    "threshold rule": methods.ours({}),
+    "threshold rule": methods.ours({"threshold": 0.24}),
     "cache-dit": next(each for each in peers.sweep() if (each.method, each.name) == ("cache-dit", PEER)),
 }
 SCHEDULERS = {
@@ -96,23 +95,12 @@ def gpu_tests():
     yield Check("GPU tests", "failed" if status else "passed", "pass", status == 0)
 
 
-@contextmanager
-def quiet():
-    """cache-dit logs its set-up, and we warn where nothing is skipped, which some of these steps intend."""
-    logging.disable(logging.WARNING)
-    try:
-        yield
-    finally:
-        logging.disable(logging.NOTSET)
-
-
 def own_work_in_a_step():
-    for kind in ("Skipped", "Computed", "Warm-up"):
-        with torch.no_grad(), quiet():
-            ours, peer = own_work(kind, torch.bfloat16, rounds=7 if GPU else 2)
+    for kind, found in results_of("benchmarks/time_overhead.py::test_step", "-k", "bf16").items():
+        ours, peer = (found[cache]["seconds"] for cache in ("dbcache", "cache-dit"))
         measured = f"{peer / ours:.1f}x ({duration(peer)} / {duration(ours)})"
         met = peer >= LEAST_LEAD * ours if GPU else None
-        yield Check(f"{kind} step: cache-dit's own work over ours", measured, f"at least {LEAST_LEAD}x", met)
+        yield Check(f"{kind}: cache-dit's own work over ours", measured, f"at least {LEAST_LEAD}x", met)
 
 
 @contextmanager

@@ -3,13 +3,13 @@
 import logging
 from collections import Counter
 from dataclasses import asdict, dataclass, field
-from enum import StrEnum
+from enum import Enum
 from typing import Any, NamedTuple
 
 logger = logging.getLogger("dbcache")
 
 
-class Reason(StrEnum):
+class Reason(str, Enum):
     """Why a call was computed or skipped."""
 
     FIRST = "first step"
@@ -29,6 +29,8 @@ class Reason(StrEnum):
     TOO_MANY_CALLS = "too many calls in a step"
     UNFOLLOWED = "a sampler that cannot be followed"
     DISABLED = "disabled"
+
+    __str__ = str.__str__
 
 
 class Verdict(NamedTuple):

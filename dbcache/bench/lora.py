@@ -4,9 +4,10 @@ import re
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from pydantic import BaseModel, Field, FiniteFloat, ValidationError
+from typing_extensions import Self
 
 
 class Lora(BaseModel):

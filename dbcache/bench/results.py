@@ -4,9 +4,10 @@ import hashlib
 from collections.abc import Iterable
 from pathlib import Path
 from statistics import fmean, median
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from pydantic import BaseModel, computed_field
+from typing_extensions import Self
 
 from dbcache.bench.floor import DEFAULT_FLOOR, SIGNS, Floor
 from dbcache.bench.metrics import Score
@@ -152,9 +153,6 @@ class Row(BaseModel):
     def holds(self, floor: Floor) -> bool:
         """Whether every call ran, and none breaks a limit."""
         return self.quality is not None and not any(map(floor.misses, self.samples.values()))
-
-    def passes(self, min_psnr: float | None = DEFAULT_FLOOR.psnr, min_ssim: float | None = DEFAULT_FLOOR.ssim) -> bool:
-        return self.holds(Floor(psnr=min_psnr, ssim=min_ssim))
 
     def worst_first(self, floor: Floor) -> list[int]:
         """The calls' indices, by the number of limits that they break and then by the floor's first metric."""

@@ -1,6 +1,6 @@
 """`dbcache bench`: what the cache gains and costs on a model."""
 
-from enum import StrEnum
+from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
@@ -12,7 +12,7 @@ from dbcache.bench.lora import Lora
 from dbcache.cli import options
 
 
-class Redo(StrEnum):
+class Redo(str, Enum):
     timings = "timings"
     dbcache = "dbcache"
     peers = "peers"

@@ -7,7 +7,7 @@ import os
 import re
 import tempfile
 from contextlib import suppress
-from enum import StrEnum
+from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,16 +17,20 @@ from dbcache.cli import prompts
 from dbcache.config import DBCacheConfig
 
 
-class Precision(StrEnum):
+class Precision(str, Enum):
     float32 = "float32"
     bfloat16 = "bfloat16"
     float16 = "float16"
 
+    __str__ = str.__str__
 
-class Offloading(StrEnum):
+
+class Offloading(str, Enum):
     model = "model"
     sequential = "sequential"
     group = "group"
+
+    __str__ = str.__str__
 
 
 def _floor(value: float | None) -> float | None:

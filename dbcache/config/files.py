@@ -2,11 +2,11 @@
 
 import io
 import json
-import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import tomli
 import yaml
 from dotenv.parser import parse_stream
 
@@ -102,7 +102,7 @@ def _parse_env(text: str) -> dict[str, str]:
 
 PARSERS: dict[str, Any] = {
     "json": lambda text: json.loads(text, object_pairs_hook=_unique),
-    "toml": tomllib.loads,
+    "toml": tomli.loads,
     "yaml": _parse_yaml,
     "yml": _parse_yaml,
     "env": _parse_env,

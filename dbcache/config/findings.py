@@ -1,9 +1,10 @@
 """What a profile records of its calibration: the best setting for each speedup, and the floor that held."""
 
 import math
-from typing import Annotated, Self
+from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
+from typing_extensions import Self
 
 TERMS = 6  # of the measured shift at a computed step
 CONFIDENCE = 0.9

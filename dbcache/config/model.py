@@ -3,9 +3,10 @@
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from pydantic import SerializationInfo, model_serializer, model_validator
+from typing_extensions import Self
 
 from dbcache.config.fields import RULE, SECONDARY, Fields, Setting, Settings, unquote
 from dbcache.config.files import read_environment, read_file

@@ -5,9 +5,10 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Final, Literal, Self
+from typing import Annotated, Any, Final, Literal
 
 from pydantic import ConfigDict, Field, ValidationError, model_serializer, model_validator
+from typing_extensions import Self
 
 from dbcache.config.findings import Held, Record, Tuning
 from dbcache.files import read_text, whole

@@ -1,9 +1,10 @@
 """diffusers' own Wan pipeline around the bundled experts."""
 
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from diffusers import UniPCMultistepScheduler, WanPipeline, WanTransformer3DModel
+from typing_extensions import Self
 
 from dbcache.demo.parts import PixelVAE, WordEncoder, WordTokenizer, load_transformer, with_defaults
 from dbcache.demo.vocabulary import TEXT_LENGTH

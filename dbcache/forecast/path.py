@@ -1,10 +1,10 @@
 """A denoising run in the terms of flow matching: x = (1 - sigma) x0 + sigma noise, and v = noise - x0."""
 
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from typing_extensions import Self
 
 Array = NDArray[np.float64]
 Steps = NDArray[np.int64]

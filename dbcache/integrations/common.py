@@ -2,10 +2,12 @@
 
 import os
 import pkgutil
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from importlib import metadata
+from itertools import groupby
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import dbcache
 from dbcache.config import DBCacheConfig
@@ -15,6 +17,7 @@ from dbcache.config.profile import check_replaceable
 from dbcache.config.variables import CALIBRATE, OURS
 
 T = TypeVar("T")
+ENDLESS = 10_000  # more steps than any request has
 
 
 def own_variables() -> dict[str, str]:
@@ -45,6 +48,35 @@ def lay_over(below: DBCacheConfig, above: DBCacheConfig) -> DBCacheConfig:
 def as_cache_dit(config: DBCacheConfig) -> DBCacheConfig:
     """Where no rule was chosen, the threshold rule: whoever asks a stack for cache-dit has chosen that."""
     return config.replace(cache_type="DBCache")
+
+
+def for_any_steps(mask: Sequence[Any]) -> str:
+    """As bins. cache-dit cuts a mask that is too long, and reads zeros past the end of one that is too short."""
+    runs = [len(list(run)) for _, run in groupby([1, *map(int, mask[1:]), 0])]
+    runs[-1] = ENDLESS
+    return "/".join(",".join(map(str, sizes)) for sizes in (runs[::2], runs[1::2]))
+
+
+def experts_of(owner: Any) -> list[Any]:
+    """Of a stack's pipeline, or of its stage."""
+    models = (getattr(owner, name, None) for name in ("transformer", "transformer_2", "unet"))
+    return list(dict.fromkeys(model for model in models if model is not None))
+
+
+def tokens_of_rank(tokens: int, padding: int, rank: int, ranks: int) -> int:
+    """How many of a rank's tokens are real. The padding is at the end, and may fill more than one shard."""
+    shard = (tokens + padding) // ranks
+    return min(max(tokens - rank * shard, 0), shard)
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
 
 
 def require_internals(distribution: str, tested: Iterable[str], names: Iterable[str]) -> None:

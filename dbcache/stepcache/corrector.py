@@ -5,10 +5,11 @@ It sees what the scheduler is given, after guidance, so the number of branches a
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
 from dbcache.adapters import solver
 from dbcache.adapters.distributed import SyncGroup

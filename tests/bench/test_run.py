@@ -13,6 +13,7 @@ from filelock import FileLock
 
 from dbcache import DBCacheConfig, bench, enable_cache
 from dbcache.bench import measure, peers, runner, store
+from dbcache.bench.floor import Floor
 from dbcache.bench.metrics import psnr
 from dbcache.bench.pipelines import generate
 from dbcache.bench.results import Results
@@ -166,7 +167,10 @@ def test_running_out_of_memory_loses_one_config_and_is_tried_again(flux, tmp_pat
     failed = []
     pipe.transformer.proj_out.register_forward_hook(fail_when_cached)
     first, second = bench.run(pipe, [call], [HALF, ALWAYS], out=tmp_path, repeats=1).of("dbcache")
-    assert (first.status, first.passes(None, None)) == ("failed: OutOfMemoryError: out of memory", False)
+    assert (first.status, first.holds(Floor(psnr=None, ssim=None))) == (
+        "failed: OutOfMemoryError: out of memory",
+        False,
+    )
     assert second.status == "ok" and second.speed
     assert "out of memory" in (tmp_path / "report.html").read_text()
     assert bench.run(pipe, [call], [HALF], out=tmp_path, repeats=0).of("dbcache")[0].status == "ok"

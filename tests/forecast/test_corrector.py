@@ -152,7 +152,7 @@ def test_edm_schedulers_are_corrected(name):
     ours = sample(model, scheduler, 30, x)
     assert set(cache.stats.note_codes) <= {"forecast_fell_back"}
     with uncorrected(), cache.override(plan=cache.stats.plan):
-        assert gain(ours, sample(model, scheduler, 30, x), reference) > 0
+        assert gain(ours, sample(model, scheduler, 30, x), reference) > 6  # at least half the error
 
 
 def test_another_default_device_changes_nothing():

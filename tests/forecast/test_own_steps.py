@@ -67,7 +67,6 @@ def test_payback_beats_reuse_and_fewer_steps_and_the_stats_count_what_ran(sample
     monkeypatch.setattr(OutputPayback, "update", lambda *given: (given[-1], given[-1]))
     reused, _ = clips(sampler, speedup=3)
     gains = [[gain(*each) for each in zip(ours, other, reference, strict=True)] for other in (reused, fewer)]
-    print(sampler.__name__, gains)
     assert min(sum(each) / len(each) for each in gains) > least
 
 

@@ -10,6 +10,8 @@ import pytest
 
 from dbcache import DBCacheConfig
 from dbcache.integrations import sglang as plugin
+from dbcache.integrations.sglang import settings, stages
+from dbcache.masks import fit_mask
 
 DEFAULTS = {
     "Fn_compute_blocks": 1,
@@ -30,7 +32,7 @@ class Stage:
         self.first, self.second, self.masks = first or {}, second or {}, masks
 
     def _cache_dit_step_counts(self, steps):
-        return steps
+        return steps if isinstance(steps, tuple) else (steps, None)
 
     def _cache_dit_scm_masks(self, *counts):
         return "preset", "dynamic", *self.masks
@@ -46,11 +48,11 @@ class Stage:
 
 @pytest.fixture
 def translate(monkeypatch):
-    monkeypatch.setattr(plugin, "_find", lambda name: lambda params: params or {})  # SGLang's check of the keys
+    monkeypatch.setattr(settings, "find", lambda name: lambda params: params or {})  # SGLang's check of the keys
 
-    def translate(stage, own=None, params=None, warmup=False):
+    def translate(stage, own=None, params=None, warmup=False, steps=(4, 3)):
         batch = SimpleNamespace(sampling_params=SimpleNamespace(cache_dit_params=params), is_warmup=warmup, extra={})
-        return plugin.request_config(DBCacheConfig(**own or {}), stage, batch, (4, 3))
+        return settings.request_config(DBCacheConfig(**own or {}), stage, batch, steps)
 
     return translate
 
@@ -61,6 +63,10 @@ def test_the_experts_masks_are_joined_and_each_ends_its_warm_up(translate):
     assert translate(stage, own={"mask": "fast"}) == DBCacheConfig(mask="fast")
     assert translate(stage, own={"mask": "fast"}, params={"scm_preset": "slow"}).mask == "1101101"
     assert translate(stage, warmup=True).mask is None
+
+
+def test_one_experts_mask_is_cut_where_fewer_steps_run(translate):
+    assert fit_mask(translate(Stage(masks=([1, 1, 0, 1], None)), steps=4).mask, 3) == (True, True, False)
 
 
 def test_the_request_beats_our_variables_which_beat_sglangs(translate):
@@ -93,7 +99,7 @@ def test_padding_is_left_out(shape, expected):
     batch = SimpleNamespace(
         raw_latent_shape=shape, did_sp_shard_latents=packed, enable_sequence_shard=not packed, image_latent=None
     )
-    assert [plugin.valid_tokens(model, batch, rank, 4) for rank in range(4)] == expected
+    assert [stages.valid_tokens(model, batch, rank, 4) for rank in range(4)] == expected
 
 
 def test_without_our_variables_registering_does_nothing():
@@ -128,4 +134,6 @@ def test_only_the_threshold_rule_sets_the_switch_that_costs_offloading(name, val
     monkeypatch.setenv(f"DBCACHE_{name}", value)
     monkeypatch.setattr(plugin, "_add_hooks", added.append)
     plugin.register()
-    assert os.environ["SGLANG_CACHE_DIT_ENABLED"] == switch and added[0].is_requested(lambda stage: False, None)
+    assert os.environ["SGLANG_CACHE_DIT_ENABLED"] == switch
+    batch = SimpleNamespace(sampling_params=SimpleNamespace(enable_cache_dit=None))
+    assert added[0].is_requested(lambda *_: False, None, batch)

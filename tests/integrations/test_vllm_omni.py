@@ -9,7 +9,7 @@ import pytest
 
 from dbcache import DBCacheConfig
 from dbcache.integrations import vllm_omni
-from dbcache.integrations.vllm_omni.requests import tokens_of_rank
+from dbcache.integrations.common import tokens_of_rank
 from dbcache.integrations.vllm_omni.settings import fit_to_experts
 
 

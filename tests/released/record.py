@@ -10,7 +10,7 @@ import json
 import pkgutil
 import subprocess
 import tempfile
-from enum import EnumType
+from enum import EnumMeta
 from pathlib import Path
 from typing import get_args, get_type_hints
 
@@ -36,9 +36,6 @@ NAMES = {
     "dbcache:DBCacheConfig": "from_env from_file replace for_expert to_python to_env",
     "dbcache:Profile": "save load",
     "dbcache.bench": "run",
-    "dbcache.bench.results:Results": "of",
-    "dbcache.bench.results:Row": "passes",
-    "dbcache.bench.ulysses": "join shard leave",
     "dbcache.demo": "load_pipeline PROMPTS",
 }
 # For each field of the threshold rule: a value other than the default, its SGLang variable, and the peers' keys.
@@ -93,7 +90,7 @@ def parameters(name):
 
 
 def choices(hint):
-    if isinstance(hint, EnumType):
+    if isinstance(hint, EnumMeta):
         return [member.value for member in hint]
     return [choice for part in get_args(hint) for choice in choices(part)]
 

@@ -10,7 +10,6 @@ from torch import nn
 import dbcache
 from dbcache.adapters.models import find_experts, find_stacks
 from dbcache.integrations.cache_dit.options import (
-    ENDLESS,
     BlockAdapter,
     Context,
     DBCacheConfig,
@@ -20,6 +19,7 @@ from dbcache.integrations.cache_dit.options import (
     settings_of,
 )
 from dbcache.integrations.cache_dit.stats import CacheStats, stats_of
+from dbcache.integrations.common import ENDLESS
 from dbcache.stats import Decision, Stats, logger
 
 # The models, by the start of their class's name, whose guidance cache-dit takes for a second call.

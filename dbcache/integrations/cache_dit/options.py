@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, InitVar, dataclass, replace
 from enum import Enum
-from itertools import groupby, takewhile
-from typing import Any, NamedTuple, Self
+from itertools import takewhile
+from typing import Any, NamedTuple
 
 from torch import nn
+from typing_extensions import Self
 
 import dbcache
-
-ENDLESS = 10_000  # more steps than any request has
+from dbcache.integrations.common import for_any_steps
 
 
 class ForwardPattern(Enum):
@@ -123,20 +123,13 @@ def settings_of(context: Context) -> dict[str, Any]:
     keys = vars(context.config) | _forecast(context.calibrator)
     keys = {key: value for key, value in keys.items() if not key.startswith("force_refresh")}  # they set the clock
     if (mask := context.config.steps_computation_mask) is not None:
-        keys["steps_computation_mask"] = _endless_bins(mask)
+        if any(flag not in (0, 1) for flag in mask):
+            raise ValueError(f"steps_computation_mask is {mask!r:.80}, but must be 0s and 1s, as from steps_mask")
+        keys["steps_computation_mask"] = for_any_steps(mask)
     own = dbcache.DBCacheConfig(**keys)
     if mask is not None:
         own = own.replace(warmup=min(own.warmup, len(list(takewhile(bool, mask)))))
     return {name: value for name, value in own if name in own.model_fields_set} | {"mask": own.mask}
-
-
-def _endless_bins(mask: Sequence[int]) -> str:
-    """cache-dit cuts a mask that is too long, and reads zeros past the end of one that is too short."""
-    if any(flag not in (0, 1) for flag in mask):
-        raise ValueError(f"steps_computation_mask is {mask!r:.80}, but must be a list of 0 and 1, as from steps_mask")
-    runs = [len(list(run)) for _, run in groupby([1, *map(int, mask[1:]), 0])]
-    runs[-1] = ENDLESS
-    return "/".join(",".join(map(str, sizes)) for sizes in (runs[::2], runs[1::2]))
 
 
 def _forecast(calibrator: TaylorSeerCalibratorConfig | None) -> dict[str, Any]:

@@ -13,7 +13,8 @@ from typing import Any
 from dbcache import DBCacheConfig
 from dbcache.config.keys import PEER_NAMES
 from dbcache.integrations import common
-from dbcache.integrations.vllm_omni.requests import CachedForward, experts_of, replaced
+from dbcache.integrations.vllm_omni import pipelines
+from dbcache.integrations.vllm_omni.requests import CachedForward
 from dbcache.integrations.vllm_omni.settings import BACKEND, GO_WITHOUT, STACK, find, logger, read_settings
 
 TESTED = ("0.30.0",)
@@ -26,8 +27,6 @@ _INTERNALS = (
     _CONFIG + ".streaming_output",
     _RUNNER + ".load_model",
     _RUNNER_MODULE + ":get_cache_backend",
-    STACK + "cache.cachedit.backend:CUSTOM_DIT_ENABLERS",
-    STACK + "cache.cachedit.model_specific:enable_cache_for_wan22",
     STACK + "distributed.parallel_state:get_cfg_group",
     STACK + "distributed.parallel_state:get_sp_group",
     STACK + "forward_context:ForwardContext.sp_original_seq_len",
@@ -89,10 +88,11 @@ def _load_model(load: Callable[..., None], runner: Any, *args: Any, **kwargs: An
     asked = vars(runner).setdefault("_backend_asked_for", runner.od_config.cache_backend)  # a runner may load again
     runner.od_config.cache_backend = BACKEND
     # The runner is given no backend: one would hear of a request's start, but not of its end or its settings.
-    with _checked_as_cache_dit(runner.od_config), replaced(find(_RUNNER_MODULE), "get_cache_backend", lambda *_: None):
+    no_backend = common.replaced(find(_RUNNER_MODULE), "get_cache_backend", lambda *_: None)
+    with _checked_as_cache_dit(runner.od_config), no_backend:
         load(runner, *args, **kwargs)
     if runner.pipeline is not None:
-        _refuse_pipeline(runner.pipeline, runner.od_config)
+        _refuse(type(runner.pipeline).__name__, pipelines.why_not_loaded(runner.pipeline))
         runner.pipeline.forward = CachedForward(runner.pipeline, config, for_cache_dit=asked == "cache_dit")
 
 
@@ -114,24 +114,14 @@ def _settings_if_asked(stack_config: Any) -> DBCacheConfig | None:
     for what, is_on in refused.items():
         if is_on:
             raise ValueError(f"dbcache cannot run with {what}. Drop that, or {GO_WITHOUT}")
+    _refuse(name := stack_config.model_class_name or "", pipelines.why_not(name))
     _hook_runner()
     return read_settings(stack_config.cache_config)
 
 
-def _refuse_pipeline(pipeline: Any, stack_config: Any) -> None:
-    enabler = find(STACK + "cache.cachedit.backend:CUSTOM_DIT_ENABLERS").get(type(pipeline).__name__)
-    wan = find(STACK + "cache.cachedit.model_specific:enable_cache_for_wan22")
-    adapter = getattr(getattr(pipeline, "transformer", None), "_cache_dit_adapter_config", None)
-    refused = {
-        "takes no cache": stack_config.model_class_name in find(STACK + "registry:_NO_CACHE_ACCELERATION"),
-        "owns its cache": isinstance(pipeline, find(STACK + "models.interface:SupportsRequestScopedCacheDiT")),
-        "needs cache code of its own": enabler not in (None, wan) or getattr(adapter, "cached_adapter_cls", None),
-        "has a loop of its own": getattr(pipeline, "is_dmd", False) or not hasattr(pipeline, "scheduler"),
-        "has no transformer": not experts_of(pipeline),
-    }
-    for why, holds in refused.items():
-        if holds:
-            raise ValueError(f"dbcache cannot serve {type(pipeline).__name__}, which {why}: {GO_WITHOUT}")
+def _refuse(name: str, why: str | None) -> None:
+    if why:
+        raise ValueError(f"dbcache cannot serve {name}, which {why}: {GO_WITHOUT}")
 
 
 def _wrap(owner_name: str, name: str, around: Callable[..., Any]) -> None:

@@ -10,6 +10,8 @@ from typing import Any
 import dbcache
 from dbcache import DBCacheConfig
 from dbcache.integrations import common
+from dbcache.integrations.common import experts_of, replaced
+from dbcache.integrations.vllm_omni import pipelines
 from dbcache.integrations.vllm_omni.settings import BACKEND, GO_WITHOUT, STACK, find, fit_to_experts, logger
 
 
@@ -85,36 +87,22 @@ class CachedForward:
         adapter = getattr(experts[0], "_cache_dit_adapter_config", None)
         lists = list(adapter.block_forward_patterns) if adapter else None
         tokens, weights, branches = _groups()
-        follows = config.payback and branches.rank() > 0  # the first branch decides for all, as on one rank
-        together = config.skips_steps or config.payback or self._service.calibrates or self._for_cache_dit
+        if not config.skips_steps and (why := pipelines.why_no_blocks(type(self._pipeline).__name__)):
+            raise ValueError(f"dbcache: the threshold rule cannot serve {why}. Give a speedup in its place")
         self._cache = dbcache.enable_cache(
             experts,
             config,
             blocks=lists,
             each_list=lists is not None,
-            group=[tokens, weights, branches] if together else [tokens, weights],  # else each branch decides alone
-            valid_tokens=(lambda: 0) if follows else _valid_tokens,
+            group=[tokens, weights, branches] if self._for_cache_dit else [tokens, weights],
+            guidance_group=branches,
+            valid_tokens=_valid_tokens,
         )
         return self._cache
 
     def _log(self, line: str) -> None:
         if not any(group.rank() for group in _groups()):
             logger.info("%s", line)
-
-
-@contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    original = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
-
-
-def experts_of(pipeline: Any) -> list[Any]:
-    models = (getattr(pipeline, name, None) for name in ("transformer", "transformer_2"))
-    return [model for model in models if model is not None]
 
 
 def _generators(batch: Any) -> Iterator[Any]:
@@ -134,10 +122,4 @@ def _valid_tokens() -> int:
     if not context.sp_padding_size:
         return sys.maxsize
     tokens = _groups()[0]
-    return tokens_of_rank(context.sp_original_seq_len, context.sp_padding_size, tokens.rank(), tokens.size())
-
-
-def tokens_of_rank(tokens: int, padding: int, rank: int, ranks: int) -> int:
-    """How many of a rank's tokens are real. The padding is at the end, and may fill more than one shard."""
-    shard = (tokens + padding) // ranks
-    return min(max(tokens - rank * shard, 0), shard)
+    return common.tokens_of_rank(context.sp_original_seq_len, context.sp_padding_size, tokens.rank(), tokens.size())

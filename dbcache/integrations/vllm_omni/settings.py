@@ -35,7 +35,8 @@ def fit_to_experts(config: DBCacheConfig, steps: Sequence[int]) -> dict[str, Any
     changes: dict[str, Any] = {}
     if config.mask in PRESETS:
         mask = _preset_mask(config.mask, steps[0])
-        changes["mask"] = mask and mask + "1" * sum(steps[1:])
+        # With one expert, fewer steps may run than were asked for, as in image-to-image.
+        changes["mask"] = mask and (mask + "1" * steps[1] if len(steps) > 1 else common.for_any_steps(mask))
     if len(steps) > 1:
         secondary = changes["secondary"] = LOW_NOISE | dict(config.secondary or {})
         if (preset := secondary.get("mask", config.mask)) in PRESETS:
