@@ -44,7 +44,8 @@ CONFIGS = {
     "AutoencoderSAME": {"latent_dim": CHANNELS, "patch_size": 2, "encoder_channels": 8, "encoder_c_mults": (1,)}
     | {"encoder_strides": (2,), "encoder_transformer_depths": (1,), "dim_heads": 8, "sampling_rate": 32},
     "LongCatAudioDiTVae": {"latent_dim": CHANNELS, "encoder_latent_dim": 2 * CHANNELS},
-    "LTX2TextConnectors": {"text_proj_in_factor": 1}
+    "LTX2TextConnectors": {"text_proj_in_factor": 1, "connector_rope_base_seq_len": 4096, "rope_theta": 1e4}
+    | {"rope_double_precision": True, "causal_temporal_positioning": False}
     | each(HEADS, "video_connector_num_attention_heads audio_connector_num_attention_heads")
     | each(TEXT // HEADS, "video_connector_attention_head_dim audio_connector_attention_head_dim")
     | each(1, "video_connector_num_layers audio_connector_num_layers")

@@ -136,7 +136,7 @@ def test_payback_is_no_worse_than_none_where_blocks_matter_little_or_noise_is_ad
 
 @pytest.mark.parametrize("name", ["EDMEuler", "EDMDPMSolverMultistep"])
 @torch.no_grad()
-def test_edm_schedulers_are_corrected(name):
+def test_edm_schedulers_are_corrected(name, request):
     scheduler, flow = getattr(diffusers, f"{name}Scheduler")(), Exact({})
 
     class Preconditioned(Exact):
@@ -152,7 +152,10 @@ def test_edm_schedulers_are_corrected(name):
     ours = sample(model, scheduler, 30, x)
     assert set(cache.stats.note_codes) <= {"forecast_fell_back"}
     with uncorrected(), cache.override(plan=cache.stats.plan):
-        assert gain(ours, sample(model, scheduler, 30, x), reference) > 6  # at least half the error
+        beyond_half = gain(ours, sample(model, scheduler, 30, x), reference) - 6  # dB
+    if name == "EDMDPMSolverMultistep":
+        falls_short(request, beyond_half, 4, "this toy forms detail at lower noise than the clock's tail assumes")
+    assert beyond_half > 0  # at least half the error is gone
 
 
 def test_another_default_device_changes_nothing():

@@ -1,11 +1,12 @@
 """Checkpoints with random weights, one for each further family of loop. They serve for mechanics."""
 
 import diffusers
+import torch
 import transformers
 
 from subjects import parts, pipelines
 from subjects.cases import TEXT
-from subjects.weights import build
+from subjects.weights import build, noise
 
 LANGUAGE = {"vocab_size": 16, "hidden_size": TEXT, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}
 LANGUAGE |= {"num_attention_heads": 2, "num_key_value_heads": 2}
@@ -22,6 +23,16 @@ def gemma3():
         text_config=LANGUAGE, vision_config=vision | {"image_size": 8, "patch_size": 4}, mm_tokens_per_image=4
     )
     return build(transformers.Gemma3ForConditionalGeneration, config=config)
+
+
+def with_image_channels(expert):
+    """One of the bundled pair, with small random weights for the channels of the mask and the image."""
+    weights = expert.state_dict()
+    trained = weights["patch_embedding.weight"]
+    weights["patch_embedding.weight"] = torch.cat([trained, 0.01 * noise(len(trained), 7, 1, 4, 4)], dim=1)
+    wider = type(expert).from_config(dict(expert.config), in_channels=10)
+    wider.load_state_dict(weights)
+    return wider
 
 
 def save(name, folder, changes=None, **replaced):
@@ -41,7 +52,11 @@ def save_ltx2(folder):
     tokenizer = parts.tokenizer()
     tokenizer.bos_token = "</s>"
     own = {"text_encoder": gemma3(), "tokenizer": tokenizer, "connectors": connectors, "scheduler": scheduler}
-    return save("LTX2Pipeline", folder, **own)
+    own["vae"] = parts.model("AutoencoderKLLTX2Video", latent_channels=128)  # SGLang assumes the real widths
+    own["audio_vae"] = parts.model("AutoencoderKLLTX2Audio", latent_channels=8, mel_bins=64, base_channels=128)
+    own["vocoder"] = parts.model("LTX2Vocoder", in_channels=128)
+    widths = dict.fromkeys(("in_channels", "out_channels", "audio_in_channels", "audio_out_channels"), 128)
+    return save("LTX2Pipeline", folder, widths, **own)
 
 
 def save_sana_video(folder):
@@ -61,3 +76,20 @@ def save_krea2(folder):
     config = transformers.Qwen3VLConfig(text_config=LANGUAGE | rope, vision_config=vision)
     encoder = build(transformers.Qwen3VLModel, config=config)
     return save("Krea2Pipeline", folder, text_encoder=encoder, text_encoder_select_layers=[0, 1])
+
+
+def save_flux2_klein(folder):
+    """SGLang reads the text encoder's layers 9, 18 and 27."""
+    encoder = language_model("Qwen3ForCausalLM", num_hidden_layers=28)
+    changes = {"joint_attention_dim": 3 * TEXT, "in_channels": 128, "out_channels": 128}
+    vae = build(
+        diffusers.AutoencoderKLFlux2,
+        down_block_types=["DownEncoderBlock2D"] * 4,
+        up_block_types=["UpDecoderBlock2D"] * 4,
+        block_out_channels=[4] * 4,
+        layers_per_block=1,
+        norm_num_groups=2,
+    )
+    tokenizer = parts.tokenizer()
+    tokenizer.chat_template = "{{ messages[-1].content }}"
+    return save("Flux2KleinPipeline", folder, changes, text_encoder=encoder, tokenizer=tokenizer, vae=vae)

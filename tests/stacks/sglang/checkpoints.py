@@ -2,11 +2,14 @@
 
 import diffusers
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from dbcache import demo
 from dbcache.demo.vocabulary import TEXT_DIM, WORDS
 from subjects import flux_model
+from subjects.weights import build
+from tests.stacks import families
 
 T5 = {
     "vocab_size": 32,
@@ -25,25 +28,37 @@ def tokenizer():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", model_max_length=512)
 
 
-def save_wan(parent):
-    """SGLang tells the model by the folder's name."""
-    trained, folder = demo.load_pipeline(), parent / "Wan2.2-T2V-A14B-Diffusers"
-    diffusers.WanPipeline(
-        tokenizer=tokenizer(),
-        text_encoder=transformers.UMT5EncoderModel(transformers.UMT5Config(**T5)),
-        vae=diffusers.AutoencoderKLWan(
-            base_dim=2, z_dim=3, dim_mult=[1] * 4, num_res_blocks=1, latents_mean=[0.0] * 3, latents_std=[1.0] * 3
-        ),
-        scheduler=trained.scheduler,
-        transformer=trained.transformer,
-        transformer_2=trained.transformer_2,
-        boundary_ratio=trained.config.boundary_ratio,
-    ).save_pretrained(folder)
-    return folder
+def wan_parts(**vae):
+    vae |= {"z_dim": 3, "latents_mean": [0.0] * 3, "latents_std": [1.0] * 3}
+    return demo.load_pipeline().components | {
+        "tokenizer": tokenizer(),
+        "text_encoder": build(transformers.UMT5EncoderModel, config=transformers.UMT5Config(**T5)),
+        "vae": build(diffusers.AutoencoderKLWan, base_dim=2, dim_mult=[1] * 4, num_res_blocks=1, **vae),
+    }
 
 
-def save_flux(parent):
-    trained, folder = flux_model.load_pipeline(), parent / "FLUX.1-dev"
+def save_wan(folder):
+    diffusers.WanPipeline(**wan_parts(), boundary_ratio=0.875).save_pretrained(folder)
+
+
+def save_i2v(folder):
+    parts = wan_parts()
+    parts |= {name: families.with_image_channels(parts[name]) for name in ("transformer", "transformer_2")}
+    diffusers.WanImageToVideoPipeline(**parts, boundary_ratio=0.9).save_pretrained(folder)
+
+
+def save_ti2v(folder):
+    """SGLang assumes this model's strides, which the trained pair lacks, so its weights are random."""
+    strides = {"patch_size": 2, "scale_factor_spatial": 16, "is_residual": True, "in_channels": 12, "out_channels": 12}
+    parts = wan_parts(**strides)
+    small = {"patch_size": (1, 2, 2), "num_layers": 4, "num_attention_heads": 2, "attention_head_dim": 12}
+    model = build(diffusers.WanTransformer3DModel.from_config, config=dict(parts["transformer"].config) | small)
+    parts |= {"transformer": model, "transformer_2": None}
+    diffusers.WanPipeline(**parts, expand_timesteps=True).save_pretrained(folder)
+
+
+def save_flux(folder):
+    trained = flux_model.load_pipeline()
     clip = {
         "vocab_size": 32,
         "hidden_size": TEXT_DIM,
@@ -69,4 +84,21 @@ def save_flux(parent):
         scheduler=trained.scheduler,
         transformer=trained.transformer,
     ).save_pretrained(folder)
-    return folder
+
+
+def save_ltx2(folder):
+    """With the names that the published text encoder has for its weights."""
+    path = families.save_ltx2(folder) / "text_encoder" / "model.safetensors"
+    weights = {name.replace("tower.", "tower.vision_model."): each.clone() for name, each in load_file(path).items()}
+    save_file(weights, path)
+
+
+# SGLang tells the model by the folder's name.
+MODELS = {
+    "wan": ("Wan2.2-T2V-A14B-Diffusers", save_wan),
+    "i2v": ("Wan2.2-I2V-A14B-Diffusers", save_i2v),
+    "ti2v": ("Wan2.2-TI2V-5B-Diffusers", save_ti2v),
+    "flux": ("FLUX.1-dev", save_flux),
+    "flux2": ("FLUX.2-klein-4B", families.save_flux2_klein),
+    "ltx2": ("LTX-2", save_ltx2),
+}

@@ -33,6 +33,7 @@ class Outcome:
     blocks: list[list[int]] | None = None
     noise: torch.Tensor | None = None
     latents: torch.Tensor | None = None
+    audio: torch.Tensor | None = None
     graphs: int = 0  # the runs of compiled graphs
     offloaded: int = 0  # the most weights that were off the device after a step
 

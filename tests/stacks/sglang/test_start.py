@@ -11,7 +11,8 @@ from packaging.requirements import Requirement
 
 import dbcache
 from dbcache import demo
-from dbcache.integrations import sglang as plugin
+from dbcache.adapters.schedulers import Schedule
+from dbcache.integrations.sglang import TESTED, plugin
 from tests.stacks.sglang import launch
 
 pytestmark = pytest.mark.stack
@@ -20,7 +21,7 @@ RUNTIME = "sglang.multimodal_gen.runtime."
 
 
 def test_our_requirements_admit_sglangs_pins():
-    assert metadata.version("sglang") in plugin.TESTED
+    assert metadata.version("sglang") in TESTED
     ours = {r.name.lower(): r.specifier for r in map(Requirement, metadata.requires("dbcache-dit")) if not r.marker}
     theirs = [(r.name.lower(), s) for r in map(Requirement, metadata.requires("sglang")) for s in r.specifier]
     limits = [(name, s.version) for name, s in theirs if name in ours and s.operator in ("==", "<", "<=")]
@@ -36,6 +37,11 @@ def test_a_bad_variable_stops_the_command(generate):
 def test_a_pipeline_with_its_own_loop_stops_the_command(generate):
     outcome = generate({"DBCACHE_SPEEDUP": "3"}, "--backend", "diffusers")
     assert outcome.error and "dbcache: DiffusersPipeline has a denoising loop of its own" in outcome.log
+
+
+def test_the_threshold_rule_beside_fsdp_names_a_variable_that_the_user_set(generate):
+    outcome = generate({"DBCACHE_THRESHOLD": "0.2"}, "--num-gpus", 2, "--use-fsdp-inference", "true")
+    assert outcome.error and "Set DBCACHE_SPEEDUP" in outcome.log.splitlines()[-1], outcome.log[-3000:]
 
 
 def test_registering_imports_no_runtime_and_moved_internals_give_one_error(tmp_path):
@@ -100,4 +106,5 @@ def test_sglangs_schedulers_are_steered_under_autocast(path):
     reused = run(cache, steps=30)
     steered = run(cache, scheduler=scheduler, boundary=875)
     assert cache.stats.notes == []
+    assert Schedule(30, lambda: scheduler).order == 1  # a multistep solver's `order` is no count of calls
     assert launch.distance(steered, uncached) < launch.distance(reused, uncached) / 2

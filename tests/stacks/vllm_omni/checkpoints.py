@@ -18,6 +18,7 @@ from transformers import (
 from dbcache import demo
 from dbcache.demo.vocabulary import FILLERS, TEXT_DIM, WORDS
 from subjects import flux_model
+from tests.stacks.families import with_image_channels
 
 
 def word_tokenizer():
@@ -67,14 +68,8 @@ def save_dmd(folder):
 
 
 def save_i2v(folder):
-    """The pair, with small random weights for the channels of the mask and the image."""
     parts = wan_parts()
-    for name in ("transformer", "transformer_2"):
-        weights = parts[name].state_dict()
-        trained = weights["patch_embedding.weight"]
-        weights["patch_embedding.weight"] = torch.cat([trained, 0.01 * torch.randn(len(trained), 7, 1, 4, 4)], dim=1)
-        parts[name] = type(parts[name]).from_config(dict(parts[name].config), in_channels=10)
-        parts[name].load_state_dict(weights)
+    parts |= {name: with_image_channels(parts[name]) for name in ("transformer", "transformer_2")}
     WanImageToVideoPipeline(**parts, boundary_ratio=0.875).save_pretrained(folder)
 
 

@@ -27,12 +27,13 @@ def _environment(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def checkpoint(tmp_path_factory):
+    from tests.stacks import families
     from tests.stacks.vllm_omni import checkpoints
 
     @functools.cache
     def saved(kind):
         folder = tmp_path_factory.mktemp(kind)
-        getattr(checkpoints, f"save_{kind}")(folder)
+        (vars(families) | vars(checkpoints))[f"save_{kind}"](folder)
         return folder
 
     return saved

@@ -10,6 +10,8 @@ from dbcache.demo.vocabulary import TEXT_DIM, TEXT_LENGTH, word_ids
 
 RUNTIME = "sglang.multimodal_gen.runtime."
 STAGE = RUNTIME + "pipelines_core.stages.denoising.DenoisingStage."
+LTX2_STAGE = RUNTIME + "pipelines_core.stages.model_specific_stages.ltx_2.denoising.LTX2DenoisingStage."
+TRAINED = ("WanTransformer3DModel", "FluxTransformer2DModel")
 BLOCK_LISTS = ("blocks", "transformer_blocks", "single_transformer_blocks")
 
 blocks_run = torch.zeros((), dtype=torch.int64)
@@ -22,8 +24,11 @@ def register():
     from sglang.multimodal_gen.runtime.platforms.plugins import HookRegistry, HookType
 
     HookRegistry.register(STAGE + "_prepare_denoising_loop", begin, HookType.BEFORE)
-    HookRegistry.register(STAGE + "_run_denoising_step", count_step, HookType.AROUND)
-    HookRegistry.register(STAGE + "_finalize_denoising_loop", write, HookType.AFTER)
+    for stage in STAGE, LTX2_STAGE:
+        HookRegistry.register(stage + "_run_denoising_step", count_step, HookType.AROUND)
+        HookRegistry.register(stage + "_finalize_denoising_loop", write, HookType.AFTER)
+    # As on Blackwell, FLUX.2's blocks return their last addition undone.
+    HookRegistry.register(RUNTIME + "models.dits.flux_2._defer_gated_residual", lambda *three: three, HookType.REPLACE)
     # The packed exchange is a Triton kernel. The plain one runs over gloo.
     HookRegistry.register(RUNTIME + "layers.usp._can_use_packed_qkv_a2a_4d", lambda *_, **__: False, HookType.REPLACE)
     HookRegistry.register(
@@ -71,7 +76,7 @@ def is_ours(batch):
     return not (batch.is_warmup or batch.extra.get("server_internal_prewarm"))
 
 
-def begin(stage, batch, server_args):
+def feed_prompt(batch):
     prompt = batch.prompt if is_ours(batch) else ""
     batch.prompt_embeds[-1] = embed(prompt, batch.prompt_embeds[-1])
     if batch.do_classifier_free_guidance:
@@ -79,6 +84,11 @@ def begin(stage, batch, server_args):
     if len(batch.prompt_embeds) == 2:  # FLUX
         batch.pooled_embeds[0] = batch.prompt_embeds[-1].sum(1)
         batch.prompt_seq_lens[-1] = [TEXT_LENGTH]
+
+
+def begin(stage, batch, server_args):
+    if type(stage.transformer).__name__ in TRAINED:
+        feed_prompt(batch)
     for model in {stage.transformer, stage.transformer_2} - {None} - watched:
         watched.add(model)
         for name in BLOCK_LISTS:
@@ -103,5 +113,5 @@ def count_step(run_step, *args):
 
 def write(_, stage, ctx, batch, server_args):
     if is_ours(batch):
-        record.update(latents=batch.latents)
+        record.update(latents=batch.latents, audio=ctx.get("audio_latents"))
         torch.save(record, Path(os.environ["WITNESS_FOLDER"]) / f"rank{torch.distributed.get_rank()}.pt")
