@@ -39,6 +39,11 @@ test-stacks: test-sglang test-vllm-omni test-comfyui
 test-sglang: $(SGLANG)/.installed
 	OMP_NUM_THREADS=1 PYTHONPATH=tests/stacks/sglang/site $(SGLANG)/bin/python -m pytest -q -rP tests/stacks/sglang
 
+# Rewrites the table of the stacks' pipelines in docs/models.md.
+fates: $(SGLANG)/.installed $(VENV)-vllm-omni/.installed
+	PYTHONPATH=tests/stacks/sglang/site $(SGLANG)/bin/python -m tests.stacks.fates sglang
+	VLLM_TARGET_DEVICE=cpu $(OMNI)/bin/python -m tests.stacks.fates vllm_omni
+
 # Rewrites the docs' figures. `make bench PARTS=speedup` runs one part: see benchmarks/__main__.py.
 bench: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks $(PARTS)

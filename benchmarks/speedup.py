@@ -135,7 +135,7 @@ def headline(title, results):
             "subject": title,
             "`speedup=`": str(speedup),
             "loop, wall-clock (range)": str(alone.speed.loop_speedup) if alone.speed else "",
-            "PSNR": f"{alone.quality.psnr:.1f}",
+            "PSNR (worst prompt)": f"{alone.quality.psnr:.1f} ({alone.quality.worst_psnr:.1f})",
             "best peer": f"{peer[1]:.1f} ({peer[0]})" if peer else "",
         }
 
@@ -148,7 +148,6 @@ def margins(title, results):
         yield {
             "subject": f"{title}, {speedup}x",
             "margin": f"{alone.quality.psnr - psnr:+.1f} ({alone.quality.psnr - usual[1]:+.1f})",
-            "worst prompt": f"{alone.quality.worst_psnr:.1f}",
             "SSIM / best peer's": f"{alone.quality.ssim:.4f} / {ssim:.4f}",
         }
 

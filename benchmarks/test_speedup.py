@@ -23,8 +23,8 @@ def test_the_margins_are_over_the_best_peer_and_reach_the_docs(tmp_path):
     ]
     results = Results(model={}, calls=[], packages={}, hardware={"cpu": "any"}, code="", rows=rows)
     sections = speedup.sections({"a": results})
-    assert "| a | 3 |  | 35.0 | 32.0 (TaylorSeer) |" in sections["headline"]
-    assert "| a, 3x | +3.0 (+5.0) | 35.0 | 0.3500 / 0.3200 |" in sections["margins"]
+    assert "| a | 3 |  | 35.0 (35.0) | 32.0 (TaylorSeer) |" in sections["headline"]
+    assert "| a, 3x | +3.0 (+5.0) | 0.3500 / 0.3200 |" in sections.pop("margins")  # it is only printed
     assert "| a | 2.0x | 25.0 | 29.0 | 40.0 |" in sections["threshold"]
     page = tmp_path / "page.md"
     page.write_bytes((pages.ROOT / "README.md").read_bytes() + (pages.DOCS / "benchmarks.md").read_bytes())

@@ -36,7 +36,7 @@ def _remark(quirk):
 def page():
     cached = [name for name in RUN if name not in COMPUTE_IN_FULL]
     modular = [name.removesuffix("ModularPipeline") for name in cached if "Modular" in name]
-    far = {name: f"not as close as that, under {' and '.join(rules)}" for name, rules in SHORTFALLS.items()}
+    far = {name: f"the result moves further, under {' and '.join(rules)}" for name, rules in SHORTFALLS.items()}
     lines = [
         f"**Cached ({len(cached)}).** {_short(name for name in cached if 'Modular' not in name)}.",
         "",

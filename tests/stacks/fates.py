@@ -1,6 +1,6 @@
 """What becomes of each pipeline of a serving stack. `make fates` writes the table in docs/models.md.
 
-    python -m tests.stacks.fates sglang    # in that stack's environment
+python -m tests.stacks.fates sglang    # in that stack's environment
 """
 
 import sys

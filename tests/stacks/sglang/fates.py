@@ -6,8 +6,8 @@ import re
 import sys
 from importlib import import_module
 from importlib.machinery import ModuleSpec
-from unittest import mock
 from types import CodeType
+from unittest import mock
 
 from dbcache.integrations.sglang import stages
 from tests.stacks.fates import REFUSED, RUN, UNTRIED

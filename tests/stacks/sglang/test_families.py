@@ -30,7 +30,8 @@ def check(outcomes, blocks_in_a_step):
     work = {name: sum(outcomes[name].blocks[0]) for name in WAYS}
     errors = {name: distance(outcomes[name].latents, outcomes["off"].latents) for name in ("speedup", "rule")}
     print("blocks:", work, "from the uncached run:", errors)
-    assert work["off"] == len(outcomes["off"].blocks[0]) * blocks_in_a_step == 3 * work["speedup"] and work["rule"] < work["off"]
+    assert work["off"] == len(outcomes["off"].blocks[0]) * blocks_in_a_step == 3 * work["speedup"]
+    assert work["rule"] < work["off"]
     for name, error in errors.items():
         assert f"{work[name]} of {work['off']} blocks ran" in outcomes[name].lines[-1]
         assert "plain reuse" not in outcomes[name].log

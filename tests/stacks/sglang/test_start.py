@@ -108,3 +108,8 @@ def test_sglangs_schedulers_are_steered_under_autocast(path):
     assert cache.stats.notes == []
     assert Schedule(30, lambda: scheduler).order == 1  # a multistep solver's `order` is no count of calls
     assert launch.distance(steered, uncached) < launch.distance(reused, uncached) / 2
+
+
+def test_the_table_of_pipelines_is_current():
+    code = "from tests.stacks.fates import *; assert rows('sglang') == written('sglang'), 'run `make fates`'"
+    subprocess.run([sys.executable, "-c", code], check=True)

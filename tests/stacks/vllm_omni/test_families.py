@@ -20,7 +20,9 @@ def test_both_rules_skip_and_the_stats_count_what_ran(checkpoint, lines, family)
     with start(checkpoint(family), cache_backend="dbcache", boundary_ratio=None) as engine:
         for name, settings in WAYS.items():
             (before,) = attention_calls(1)
-            params = OmniDiffusionSamplingParams(**shape, seed=0, output_type="latent", extra_args={"dbcache": settings})
+            params = OmniDiffusionSamplingParams(
+                **shape, seed=0, output_type="latent", extra_args={"dbcache": settings}
+            )
             (output,) = engine.omni.generate({"prompt": "a cat"}, params, use_tqdm=False)
             assert output.images, output.error
             work[name], logged[name] = attention_calls(1)[0] - before, lines[-1]

@@ -53,3 +53,8 @@ def test_a_variable_alone_does_not_get_past_the_stacks_guard_on_offloading(monke
     assert offload().any_allgather
     monkeypatch.setenv("DBCACHE_SPEEDUP", "3")
     pytest.raises(ValueError, offload).match("cannot be combined with DLO AllGather")
+
+
+def test_the_table_of_pipelines_is_current():
+    code = "from tests.stacks.fates import *; assert rows('vllm_omni') == written('vllm_omni'), 'run `make fates`'"
+    subprocess.run([sys.executable, "-c", code], check=True)
