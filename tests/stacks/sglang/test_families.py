@@ -12,7 +12,7 @@ from tests.stacks.sglang.launch import CLIP, FP32, distance
 pytestmark = pytest.mark.stack
 
 SPEEDUP = {"DBCACHE_SPEEDUP": "3"}
-RULE = {"residual_diff_threshold": 0.6, "max_warmup_steps": 2}
+RULE = {"max_warmup_steps": 2}
 WAYS = {"off": {"enable_cache_dit": False}, "speedup": {}, "rule": {"cache_dit_params": RULE}}
 
 
