@@ -3,14 +3,13 @@
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
 
-T = TypeVar("T")
-
-_TIMESTEP_NAMES = ("timestep", "timesteps", "t", "time")
+_TIMESTEP_NAMES = ("timestep", "timesteps", "t", "time", "sigma")
 TIME_UNITS = (1, 1000)  # some models take the timestep over 1000
 
 
@@ -44,6 +43,16 @@ class Schedule:
         rounding = levels[step] * torch.finfo(timestep.dtype).eps if timestep.is_floating_point() else 1
         least = levels[step] + (levels[step - 1] - levels[step]) / 8 + rounding
         return bool(units) and units[0] * float(timestep.max()) > least
+
+    def position_elsewhere(self, first: Tensor, second: Tensor) -> int | None:
+        """That of a loop's `second` timestep, if it and the `first` are neighbours in a later part of the schedule."""
+        levels = torch.as_tensor(self.scheduler.timesteps).tolist()
+        for unit in TIME_UNITS:
+            errors = [[abs(unit * float(t.max()) - level) / (level or 1) for level in levels] for t in (first, second)]
+            one, other = (each.index(min(each)) for each in errors)
+            if other == one + 1 and max(map(min, errors)) < 0.005 and errors[0][self.begin] > 0.01:
+                return other
+        return None
 
     def switch(self) -> int | None:
         """The second expert's first step, if the pipeline tells."""
@@ -82,8 +91,9 @@ def _lists_its_end(scheduler: Any) -> bool:
     return one_more and len(set(torch.as_tensor(timesteps).tolist())) == len(timesteps)
 
 
-def timestep_of(inputs: Mapping[str, T]) -> T | None:
-    return next((inputs[name] for name in _TIMESTEP_NAMES if name in inputs), None)
+def timestep_of(arguments: Mapping[str, Any]) -> Tensor | None:
+    found = next((each for each in map(arguments.get, _TIMESTEP_NAMES) if isinstance(each, Tensor | Real)), None)
+    return torch.tensor(found, device="cpu") if isinstance(found, Real) else found
 
 
 def position_of(scheduler: Any, timestep: Any) -> int | None:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from dbcache.adapters.distributed import SyncGroup
 from dbcache.adapters.experts import Call, Expert, check_latent
-from dbcache.adapters.schedulers import Schedule, timestep_of
+from dbcache.adapters.schedulers import Schedule
 from dbcache.adapters.tensors import latent_of, signature_of
 from dbcache.blockcache.cache import BlockCache
 from dbcache.config import DBCacheConfig
@@ -30,6 +30,10 @@ from dbcache.stepcache.tape import recording
 MAX_BRANCHES = 16
 _NOT_FINITE = Note(
     "probe_not_finite", "the probe saw NaN or infinity, or a residual of zero, so those steps were computed"
+)
+_STUCK = Note(
+    "steps_not_marked",
+    "every call counted as step 0, so none was skipped. Call scheduler.step, or cache.step(i) if you gave steps=",
 )
 
 
@@ -93,7 +97,7 @@ class Request:
         expert, clock, run, after_write = self._experts[id(given.model)], self.clock, given.run, self.clock.writes > 0
         arguments = {name: value for name, value in given.arguments.items() if name not in expert.quirk.scratch}
         writes, latent = expert.writes_cache(arguments), latent_of(arguments)
-        foreign = not writes and self._is_foreign(arguments, latent)
+        foreign = not writes and self._is_foreign(given.timestep, latent)
         call = self._identify(expert, given.branch, arguments, writes=writes, foreign=foreign)
         self._answered = -1
         if self._cache is not None and clock.step == 0:
@@ -111,6 +115,8 @@ class Request:
         elif writes:
             output = self._compute(call, run, Reason.SIDE_EFFECT)
         elif clock.calls.total() > MAX_BRANCHES:
+            if clock.step == 0:
+                self.note(_STUCK)
             output = self._compute(call, run, Reason.TOO_MANY_CALLS)
         elif foreign and isinstance(self._cache, BlockCache):
             output = self._compute(call, run, Reason.NEW_BRANCH)
@@ -156,6 +162,8 @@ class Request:
         self.stats.seconds = time.perf_counter() - self._began
         if cache is None:
             return
+        if self._answered == 0 and self.clock.step == 0 and self.clock.calls.total() > 3:  # more than guidance makes
+            self.note(_STUCK)
         if self.stats.completed and (why := self.stats.why_nothing_was_skipped()):
             self.note(Note("nothing_skipped", why))  # first, since it explains the cache's own notes
         if self.corrector is not None and self.stats.completed and any(self._skipped.values()):
@@ -164,11 +172,10 @@ class Request:
         if self._ranks.logs:
             logger.debug("%s", self.stats)
 
-    def _is_foreign(self, arguments: Mapping[str, Any], latent: Tensor | None) -> bool:
+    def _is_foreign(self, timestep: Tensor | None, latent: Tensor | None) -> bool:
         if self._trail is None:
             return False
         shared = latent if self._ranks.same_input else None  # all ranks must come to the same answer
-        timestep = timestep_of({key: each for key, each in arguments.items() if isinstance(each, Tensor | int | float)})
         return self._trail.is_foreign(self.clock.step, self.clock.calls.total(), shared, timestep)
 
     def _identify(

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
 from dbcache import hooks
 from dbcache.adapters import schedulers
@@ -165,7 +165,7 @@ def _call_pipeline(method: Method, pipe: Any, args: Args, kwargs: Kwargs) -> Any
 
 def _call_model(method: Method, model: nn.Module, args: Args, kwargs: Kwargs) -> Any:
     sessions, arguments = _sessions_of(model), named_arguments(parameters_of(model), args, kwargs)
-    timestep = schedulers.timestep_of({name: each for name, each in arguments.items() if isinstance(each, Tensor)})
+    timestep = schedulers.timestep_of(arguments)
     # The one whose timesteps this is a view of, or else the caller's own, or else one with no scheduler.
     owners = [
         *(each for each in sessions if schedulers.position_of(each.scheduler, timestep) is not None),

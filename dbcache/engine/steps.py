@@ -13,7 +13,7 @@ from dbcache.engine.installation import Installation
 from dbcache.engine.request import ModelCall, Request
 from dbcache.engine.session import Session
 from dbcache.hooks import Method
-from dbcache.stats import Note, logger
+from dbcache.stats import logger
 from dbcache.stepcache.corrector import Corrector
 
 _NOT_CALLED = (
@@ -21,7 +21,6 @@ _NOT_CALLED = (
     "enable what it returned, and write model(...) rather than model.forward(...). If the steps run in different "
     "threads, wrap the loop in `with cache.request(...)`, and run them in its context"
 )
-_NEVER_MARKED = Note("steps_not_marked", "cache.step(i) was never called, so every call counted as step 0")
 
 
 class MarkedSession(Session):
@@ -36,11 +35,8 @@ class MarkedSession(Session):
                 self.move_to(int(index))
 
     def close(self, *, failed: bool = False) -> None:
-        if (request := self.request) and not failed:
-            if not self._model_was_called:
-                logger.warning(_NOT_CALLED)
-            elif request.clock.step == 0 and request.clock.calls.total() > 3:
-                request.note(_NEVER_MARKED)
+        if self.request and not (failed or self._model_was_called):
+            logger.warning(_NOT_CALLED)
         super().close(failed=failed)
 
 
@@ -81,6 +77,7 @@ class SchedulerSession(Session):
         self._timesteps: Any = None if pipe is None else getattr(find(), "timesteps", None)
         self._stepped = False  # whether the scheduler has stepped in this request
         self._timestep: Tensor | None = None  # of the latest call before that
+        self._calls = 0  # in the step before, where the loop takes its own steps
         self._opening: tuple[Tensor, int] | None = None  # the request's first timestep, and its position
 
     @property
@@ -102,7 +99,11 @@ class SchedulerSession(Session):
         # A pipeline may start over on the same timesteps, as for a long video's next chunk.
         if self.request is None and self._pipe is not None and self._opening and _same(self._opening[0], call.timestep):
             self._begin_at(call.timestep, self._opening[1])
-        return super().on_model_call(call)
+        output = super().on_model_call(call)
+        request = None if self._stepped or self.models else self.request  # one that nothing else would end
+        if request and (request.clock.step + 1, request.clock.calls.total()) == (request.schedule.steps, self._calls):
+            self.end()
+        return output
 
     def on_scheduler_step(self, scheduler: Any, method: Method, /, *args: Any, **kwargs: Any) -> Any:
         request = self.request
@@ -149,7 +150,10 @@ class SchedulerSession(Session):
         if new_branch or _same(last, call.timestep):  # only from here on does it wait for the device
             return
         falls = bool(call.timestep.max() < last.max())
-        if not (falls and request.schedule.is_before(clock.step + 1, call.timestep, self._opening[0])):
+        if clock.step == 0 and (position := request.schedule.position_elsewhere(last, call.timestep)):
+            self._begin_at(call.timestep, position)  # it began midway, as for image-to-image
+        elif not (falls and request.schedule.is_before(clock.step + 1, call.timestep, self._opening[0])):
+            self._calls = clock.calls.total()
             self.move_to(clock.step + 1)
 
 

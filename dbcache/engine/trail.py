@@ -41,7 +41,7 @@ class Trail:
         self._latents: dict[int, Mark] = {}  # the first step's
         self._sample: Mark | None = None  # the scheduler's last result
 
-    def is_foreign(self, step: int, place: int, latent: Tensor | None, timestep: Tensor | float | None) -> bool:
+    def is_foreign(self, step: int, place: int, latent: Tensor | None, timestep: Tensor | None) -> bool:
         ties, held = self._ties.get(place, {"time", "latent"}), set()
         if "time" in ties and timestep is not None and self._is_on_time(step, timestep):
             held.add("time")
@@ -59,8 +59,8 @@ class Trail:
         result = result[0] if isinstance(result, tuple) else getattr(result, "prev_sample", result)
         self._sample = Mark(result) if isinstance(result, Tensor) else None
 
-    def _is_on_time(self, step: int, timestep: Tensor | float) -> bool:
-        scheduler, position, timestep = self._schedule.scheduler, self._schedule.begin + step, torch.as_tensor(timestep)
+    def _is_on_time(self, step: int, timestep: Tensor) -> bool:
+        scheduler, position = self._schedule.scheduler, self._schedule.begin + step
         if (viewed := position_of(scheduler, timestep)) is not None or timestep.is_meta:
             return viewed == position
         given, due = float(timestep.max()), float(scheduler.timesteps[position])

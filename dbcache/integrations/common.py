@@ -69,6 +69,12 @@ def tokens_of_rank(tokens: int, padding: int, rank: int, ranks: int) -> int:
     return min(max(tokens - rank * shard, 0), shard)
 
 
+def generators_in(values: Iterable[Any]) -> list[Any]:
+    """A stack keeps one, a list of them, or none."""
+    flat = (each for value in values for each in (value if isinstance(value, list) else [value]))
+    return [each for each in flat if hasattr(each, "get_state")]
+
+
 @contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     original = getattr(owner, name)
@@ -111,8 +117,8 @@ class Service:
         calibrating = f"; each request runs uncached, and calibrates {self._profile_path}" if self.calibrates else ""
         self._log(f"dbcache takes cache-dit's place, with {config.to_python()}{calibrating}")
 
-    def run(self, cache: "dbcache.Cache", generate: Callable[[], T]) -> T:
-        """Not for warm-ups. `generate` holds the `cache.request`, and starts from the same noise at each call."""
+    def run(self, cache: "dbcache.Cache", generate: Callable[[], T], generators: Iterable[Any] = ()) -> T:
+        """Not for warm-ups. `generate` holds the `cache.request`, and draws any noise from `generators`."""
         if self._profile_path is None:
             before = cache.stats
             result = generate()
@@ -120,8 +126,11 @@ class Service:
             return result
 
         latest: list[T] = []
+        noise = [(generator, generator.get_state()) for generator in generators]
 
         def generate_again() -> None:
+            for generator, state in noise:
+                generator.set_state(state)
             latest[:] = [generate()]
 
         if cache not in self._calibrations:

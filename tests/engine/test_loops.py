@@ -373,7 +373,7 @@ def test_forgetting_to_mark_the_steps_is_said(config, caplog):
     with enable_cache(model, config).request(steps=10):
         for _ in range(10):
             model(noise(1, 5, 8), torch.tensor(500.0))
-    assert "cache.step(i) was never called" in " ".join(warnings(caplog))
+    assert "every call counted as step 0" in " ".join(warnings(caplog))
 
 
 def test_one_of_two_experts_may_be_freed():

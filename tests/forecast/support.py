@@ -12,6 +12,7 @@ def uncorrected():
     """Skipped steps return each branch's last output, and the scheduler steps on that as it is."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Corrector, "step", lambda self, method, args, kwargs: method(*args, **kwargs))
+        patch.setattr(Corrector, "is_passed_by", False)
         yield
 
 

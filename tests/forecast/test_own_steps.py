@@ -1,6 +1,7 @@
 """Loops that read their scheduler's sigmas, and take the steps themselves, as LTX-2's do in the serving stacks."""
 
 import functools
+import itertools
 
 import diffusers
 import pytest
@@ -95,3 +96,40 @@ def test_whoever_takes_a_step_in_the_schedulers_place_sees_no_trial():
     for t in scheduler.timesteps:
         x = scheduler.step(model(x, t), t, x, transition=lambda: seen.append(t)).prev_sample  # noqa: B023
     assert len(seen) == 12 and "plain reuse" in cache.stats.summary
+
+
+class TakesSigma(Toy):
+    def forward(self, x, sigma):
+        return super().forward(x, 1000 * sigma)
+
+
+@torch.no_grad()
+def own_loop(model, scheduler, given, begin=0, steps=12):
+    scheduler.set_timesteps(steps)
+    x = noise(1, 5, 8)
+    for sigma, after in itertools.pairwise(scheduler.sigmas[begin:]):
+        x = x + (after - sigma) * model(x, given(sigma))
+
+
+@pytest.mark.parametrize(("cls", "given"), [(Toy, lambda sigma: 1000 * float(sigma)), (TakesSigma, torch.clone)])
+def test_a_bare_models_loop_is_followed_by_a_number_or_a_sigma_and_ends_by_itself(cls, given):
+    model, scheduler, seen = cls(), Euler(), []
+    enable_cache(model, speedup=3, scheduler=scheduler, on_request=seen.append)
+    own_loop(model, scheduler, given)
+    (stats,) = seen
+    assert stats.completed and stats.plan.count("1") == 4 and stats.note_codes == ["own_steps"]
+
+
+@pytest.mark.parametrize("steps", [12, 30])
+def test_a_loop_whose_steps_cannot_be_seen_is_warned_of(steps, caplog):
+    cache = enable_cache(model := Toy(), speedup=3)
+    with cache.request(scheduler=(scheduler := Euler())):
+        own_loop(model, scheduler, torch.zeros(1).fill_, steps=steps)
+    assert cache.stats.note_codes == ["steps_not_marked"] and "every call counted as step 0" in caplog.text
+
+
+def test_a_loop_that_begins_midway_is_planned_from_there():
+    cache = enable_cache(model := Toy(), speedup=3)
+    with cache.request(scheduler=(scheduler := Euler())):
+        own_loop(model, scheduler, lambda sigma: 1000 * sigma, begin=11, steps=30)
+    assert (cache.stats.completed, cache.stats.steps, cache.stats.plan.count("1")) == (True, 18, 6)  # after its first

@@ -1,9 +1,13 @@
 import os
 
+import diffusers
 import pytest
+import torch
 
-from dbcache import DBCacheConfig
+from dbcache import DBCacheConfig, enable_cache
 from dbcache.integrations import common
+from subjects.weights import noise
+from tests.support import Toy
 
 
 @pytest.fixture(autouse=True)
@@ -50,3 +54,23 @@ def test_a_warmup_and_a_speedup_keep_each_other():
     server = DBCacheConfig(speedup=3, warmup=2)
     assert common.lay_over(server, DBCacheConfig(warmup=5)) == DBCacheConfig(speedup=3, warmup=5)
     assert common.lay_over(server, DBCacheConfig(speedup=2)) == DBCacheConfig(speedup=2, warmup=2)
+
+
+@torch.no_grad()
+def test_a_server_that_calibrates_answers_with_the_seeds_own_noise(monkeypatch, tmp_path):
+    monkeypatch.setenv("DBCACHE_CALIBRATE", str(tmp_path / "profile.json"))
+    model, scheduler, generator = Toy(), diffusers.DDPMScheduler(clip_sample=False), torch.Generator().manual_seed(0)
+    cache = enable_cache(model, speedup=3)
+
+    def generate():
+        scheduler.set_timesteps(12)
+        x = noise(1, 5, 8)
+        with cache.request(scheduler=scheduler):
+            for t in scheduler.timesteps:
+                x = scheduler.step(model(x, t), t, x, generator=generator).prev_sample
+        return x
+
+    with cache.override(enabled=False):
+        uncached = generate()
+    generators = common.generators_in([[generator.manual_seed(0)], None, uncached])
+    assert torch.equal(common.Service(print).run(cache, generate, generators), uncached)

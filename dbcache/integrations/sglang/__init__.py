@@ -26,6 +26,7 @@ _ALSO_USED = (
     "pipelines_core.stages.denoising:DenoisingContext.to_kwargs",
     STAGE + "._build_cache_dit_config",
     STAGE + "._cache_dit_joint_cfg_decision",
+    STAGE + "._cache_dit_requested",
     STAGE + "._cache_dit_scm_masks",
     STAGE + "._cache_dit_secondary_uses_primary_config",
     STAGE + "._cache_dit_step_counts",

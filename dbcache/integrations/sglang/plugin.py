@@ -58,7 +58,7 @@ class Plugin:
             name = type(pipeline).__name__
             raise ValueError(f"dbcache: {name} has a denoising loop of its own. Use another model, {_MEND}")
         for stage in served:  # settings that its models cannot take must fail now, and not a request
-            if self._on_by_default and (experts := common.experts_of(stage)):
+            if (self._on_by_default or stage._cache_dit_requested()) and (experts := common.experts_of(stage)):
                 dbcache.enable_cache(experts, config, each_list=_each_list(stage))
                 dbcache.disable_cache(experts)
         self._service.announce(config)
@@ -96,7 +96,9 @@ class Plugin:
         due = server_args.enable_torch_compile or not is_warmup(batch)
         if not (calibrating or (due and stage._cache_dit_requested_for_batch(batch))):
             dbcache.disable_cache(common.experts_of(stage))
-            if not is_warmup(batch):
+            if not is_warmup(batch) and find(stages.STAGE)._cache_dit_requested_for_batch(stage, batch):
+                log().warning("dbcache: this request ran UNCACHED, since %s allows it no cache", type(stage).__name__)
+            elif not is_warmup(batch):
                 log().info("dbcache: off for this request")
             return loop(stage, ctx, batch, server_args, **more)
         for other in ("enable_teacache", "enable_spectrum"):
@@ -121,7 +123,8 @@ class Plugin:
                     ctx.audio_scheduler = copy.deepcopy(ctx.scheduler)
                 return loop(stage, ctx, batch, server_args, **more)
 
-        return generate() if is_warmup(batch) else self._service.run(cache, generate)
+        generators = common.generators_in([batch.generator, *start.values()])
+        return generate() if is_warmup(batch) else self._service.run(cache, generate, generators)
 
 
 def _enable(stage: Any, batch: Any, config: DBCacheConfig) -> "dbcache.Cache":

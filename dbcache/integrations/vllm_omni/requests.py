@@ -44,14 +44,8 @@ class CachedForward:
         self._enable(config)
         params = batch.sampling_params_list[0]
         self._guidance = params.guidance_scale_provided and params.guidance_scale
-        noise = [(generator, generator.get_state()) for generator in _generators(batch)]
-
-        def generate() -> Any:
-            for generator, state in noise:  # calibration runs a request several times
-                generator.set_state(state)
-            return self._generate(batch)
-
-        return self._service.run(self._cache, generate)
+        generators = common.generators_in(each.generator for each in batch.sampling_params_list)
+        return self._service.run(self._cache, lambda: self._generate(batch), generators)
 
     def _generate(self, batch: Any) -> Any:
         if self._two_experts:
@@ -61,7 +55,8 @@ class CachedForward:
         steps = len(params.sigmas) if params.sigmas else params.num_inference_steps
         with self._request([steps] if steps else [], None):
             outputs = self._forward(batch)
-        if self._cache.stats is before and steps != 1 and not self._service.calibrates:
+        is_one_step = steps == 1 or _ran_one_step(self._pipeline.scheduler)
+        if self._cache.stats is before and not (is_one_step or self._service.calibrates):
             raise RuntimeError(f"{type(self._pipeline).__name__} ran a loop that dbcache cannot see: {GO_WITHOUT}")
         return outputs
 
@@ -105,9 +100,10 @@ class CachedForward:
             logger.info("%s", line)
 
 
-def _generators(batch: Any) -> Iterator[Any]:
-    for params in batch.sampling_params_list:
-        yield from params.generator if isinstance(params.generator, list) else filter(None, [params.generator])
+def _ran_one_step(scheduler: Any) -> bool:
+    """Image-to-image runs fewer steps than were asked for."""
+    timesteps = getattr(scheduler, "timesteps", None)
+    return timesteps is not None and len(timesteps) - (getattr(scheduler, "begin_index", None) or 0) == 1
 
 
 def _groups() -> list[Any]:

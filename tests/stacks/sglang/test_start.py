@@ -39,6 +39,10 @@ def test_a_pipeline_with_its_own_loop_stops_the_command(generate):
     assert outcome.error and "dbcache: DiffusersPipeline has a denoising loop of its own" in outcome.log
 
 
+def test_settings_that_the_model_cannot_take_stop_the_start(serve):
+    pytest.raises(RuntimeError, serve, "wan", {"DBCACHE_FN": "12"}, {}).match("leave no block to skip")
+
+
 def test_the_threshold_rule_beside_fsdp_names_a_variable_that_the_user_set(generate):
     outcome = generate({"DBCACHE_THRESHOLD": "0.2"}, "--num-gpus", 2, "--use-fsdp-inference", "true")
     assert outcome.error and "Set DBCACHE_SPEEDUP" in outcome.log.splitlines()[-1], outcome.log[-3000:]
