@@ -86,7 +86,7 @@ def sections():
     met = min(leads) >= 0 and fmean(leads) >= LEAST_LEAD
     lead = (
         f"Without DDPM, the lead over the best peer in each row is {fmean(leads):.1f} dB in the mean, and "
-        f"{min(leads):.1f} at the least. Our targets for those, {LEAST_LEAD} and 0 dB, are {'met' if met else 'missed'}."
+        f"{min(leads):.1f} at the least. The targets, {LEAST_LEAD} and 0 dB, are {'met' if met else 'missed'}."
     )
     return {"pretrained": markdown(rows), "pretrained-lead": lead}
 
