@@ -15,6 +15,7 @@ from dbcache.integrations.sglang.stages import denoiser_in, find, is_warmup, log
 
 SWITCH = "SGLANG_CACHE_DIT_ENABLED"
 _MEND = "or set DBCACHE_ENABLED=false"
+_LIMITED = "dbcache: the threshold rule is held to SGLang's limits for cache-dit. Set DBCACHE_SPEEDUP, which is not."
 _REFUSED_ARGUMENTS = {
     "enable_breakable_cuda_graph": "a captured graph cannot skip steps. Remove --enable-breakable-cuda-graph",
     "cache_dit_config": "two caches cannot work together. Remove --cache-dit-config",
@@ -37,10 +38,7 @@ class Plugin:
         except ValueError as error:
             if not (self.sets_switch and "cache-dit" in str(error).lower()):
                 raise
-            raise ValueError(
-                "dbcache: the threshold rule is held to SGLang's limits for cache-dit. Set DBCACHE_SPEEDUP in its "
-                f"place, which is not. SGLang says: {str(error).partition('. ')[0]}"
-            ) from None
+            raise ValueError(f"{_LIMITED} SGLang says: {str(error).partition('. ')[0]}") from None
 
     def start(self, build_pipeline: Callable[..., Any], server_args: Any) -> Any:
         if not server_args.is_arg_explicitly_set("enable_breakable_cuda_graph"):
@@ -50,6 +48,9 @@ class Plugin:
                 raise ValueError(f"dbcache: {why}, {_MEND}")
         if server_args.pp_size > 1:
             raise ValueError(f"dbcache: pipeline parallelism is not supported. Remove --pp-size, {_MEND}")
+        has_fsdp = server_args.is_arg_explicitly_set("use_fsdp_inference") and server_args.use_fsdp_inference
+        if has_fsdp and os.environ.get(SWITCH) == "true":  # `sglang generate` validates before it loads plugins
+            raise ValueError(f"{_LIMITED} Or remove --use-fsdp-inference")
         pipeline = build_pipeline(server_args)
         theirs = {name: text for name, text in os.environ.items() if name.startswith("SGLANG_CACHE_DIT_")}
         config = common.lay_over(common.as_cache_dit(DBCacheConfig.from_env(theirs)), self._own)

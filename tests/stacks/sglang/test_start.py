@@ -17,6 +17,7 @@ from tests.stacks.sglang import launch
 
 pytestmark = pytest.mark.stack
 
+FSDP = ("--num-gpus", 2, "--ulysses-degree", 2, "--use-fsdp-inference", "true")
 RUNTIME = "sglang.multimodal_gen.runtime."
 
 
@@ -43,9 +44,11 @@ def test_settings_that_the_model_cannot_take_stop_the_start(serve):
     pytest.raises(RuntimeError, serve, "wan", {"DBCACHE_FN": "12"}, {}).match("leave no block to skip")
 
 
-def test_the_threshold_rule_beside_fsdp_names_a_variable_that_the_user_set(generate):
-    outcome = generate({"DBCACHE_THRESHOLD": "0.2"}, "--num-gpus", 2, "--use-fsdp-inference", "true")
-    assert outcome.error and "Set DBCACHE_SPEEDUP" in outcome.log.splitlines()[-1], outcome.log[-3000:]
+def test_the_threshold_rule_beside_fsdp_is_refused_in_our_own_words(generate, serve):
+    rule = {"DBCACHE_THRESHOLD": "0.2"}
+    outcome = generate(rule, *FSDP)
+    assert outcome.error and "Set DBCACHE_SPEEDUP" in outcome.log
+    pytest.raises(RuntimeError, serve, "wan", rule, {}, *FSDP).match("Set DBCACHE_SPEEDUP, which is not. SGLang says")
 
 
 def test_registering_imports_no_runtime_and_moved_internals_give_one_error(tmp_path):
@@ -72,6 +75,7 @@ def test_arguments_that_are_refused_before_any_model_loads(name, value):
     defaults = import_module(RUNTIME + "server_args").ServerArgs
     arguments = {each: getattr(defaults, each) for each in (*plugin._REFUSED_ARGUMENTS, "pp_size")}
     assert name in arguments
+    arguments["is_arg_explicitly_set"] = name.__eq__
     with pytest.raises(ValueError, match="Remove --" + name.replace("_", "-")):
         plugin.Plugin(dbcache.DBCacheConfig()).start(pytest.fail, SimpleNamespace(**arguments | {name: value}))
 
