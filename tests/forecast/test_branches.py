@@ -13,7 +13,7 @@ from dbcache import demo, enable_cache
 from subjects.builders import flux_controlnet, generate, wan_modular
 from subjects.weights import noise
 from tests.forecast.support import gain, uncorrected
-from tests.support import Euler, blocks_run
+from tests.support import Euler, Toy, blocks_run
 
 
 class Echo(nn.Module):
@@ -174,3 +174,20 @@ def test_a_controlnet_that_starts_and_ends_computes_those_steps_and_is_no_worse_
     assert (plan[3], plan[24], plan.count("1")) == ("1", "1", 10)
     with uncorrected(), cache.override(plan=plan):
         assert gain(ours, generate(pipe, call), reference) > 0
+
+
+@torch.no_grad()
+def test_what_a_first_call_fills_for_the_later_ones_is_no_conditioning():
+    """As the serving stacks call Qwen-Image-2.1."""
+
+    class QwenImage21Transformer2DModel(Toy):
+        def forward(self, x, timestep, prefix_caches):
+            prefix_caches.setdefault("keys", x.clone())
+            return super().forward(x, timestep)
+
+    model, scheduler, x, caches = QwenImage21Transformer2DModel(), Euler(), noise(1, 5, 8), {}
+    cache = enable_cache(model, plan="10010010", scheduler=scheduler)
+    scheduler.set_timesteps(8)
+    for t in scheduler.timesteps:
+        x = scheduler.step(model(x, t, caches), t, x).prev_sample
+    assert cache.stats.plan == "10010010"
