@@ -11,6 +11,7 @@ import torch
 
 import dbcache.integrations.cache_dit as ours
 from dbcache.adapters.models import find_blocks, find_experts
+from dbcache.integrations.cache_dit import enabling
 from subjects import builders, cases
 from subjects.builders import generate
 from subjects.weights import noise
@@ -255,8 +256,8 @@ def test_the_lists_and_the_guidance_of_each_model_are_those_of_cache_dits_regist
             expected = theirs.BlockAdapterRegister.get_adapter(model, skip_post_init=True)
         except (AssertionError, AttributeError):  # a namesake of a model that it supports
             continue
-        got = ours._adapter_for(model)
-        lists = [[list(blocks) for blocks in ours._flatten(each.blocks)] for each in (got, expected)]
+        got = enabling._adapter_for(model)
+        lists = [[list(blocks) for blocks in enabling._flatten(each.blocks)] for each in (got, expected)]
         differing[name] = lists[0] != lists[1] or got.has_separate_cfg != expected.has_separate_cfg
     assert len(differing) > 30
     assert [name for name in differing if differing[name]] == []
