@@ -46,9 +46,9 @@ class Schedule:
 
     def position_elsewhere(self, first: Tensor, second: Tensor) -> int | None:
         """That of a loop's `second` timestep, if it and the `first` are neighbours in a later part of the schedule."""
-        levels = torch.as_tensor(self.scheduler.timesteps).tolist()
+        levels, given = torch.as_tensor(self.scheduler.timesteps).tolist(), (float(first.max()), float(second.max()))
         for unit in TIME_UNITS:
-            errors = [[abs(unit * float(t.max()) - level) / (level or 1) for level in levels] for t in (first, second)]
+            errors = [[abs(unit * timestep - level) / (level or 1) for level in levels] for timestep in given]
             one, other = (each.index(min(each)) for each in errors)
             if other == one + 1 and max(map(min, errors)) < 0.005 and errors[0][self.begin] > 0.01:
                 return other

@@ -77,7 +77,7 @@ class SchedulerSession(Session):
         self._timesteps: Any = None if pipe is None else getattr(find(), "timesteps", None)
         self._stepped = False  # whether the scheduler has stepped in this request
         self._timestep: Tensor | None = None  # of the latest call before that
-        self._calls = 0  # in the step before, where the loop takes its own steps
+        self._calls_before = 0  # in the step before, where the loop takes its own steps
         self._opening: tuple[Tensor, int] | None = None  # the request's first timestep, and its position
 
     @property
@@ -100,8 +100,8 @@ class SchedulerSession(Session):
         if self.request is None and self._pipe is not None and self._opening and _same(self._opening[0], call.timestep):
             self._begin_at(call.timestep, self._opening[1])
         output = super().on_model_call(call)
-        request = None if self._stepped or self.models else self.request  # one that nothing else would end
-        if request and (request.clock.step + 1, request.clock.calls.total()) == (request.schedule.steps, self._calls):
+        # Nothing else would end a standing request whose loop takes its own steps.
+        if not (self._stepped or self.models) and self._has_made_its_last_call():
             self.end()
         return output
 
@@ -115,6 +115,11 @@ class SchedulerSession(Session):
         result = request.on_scheduler_step(method, args, kwargs) if request else method(*args, **kwargs)
         self._after_step(schedulers.position_stepped(scheduler, args[1] if len(args) > 1 else kwargs.get("timestep")))
         return result
+
+    def _has_made_its_last_call(self) -> bool:
+        if (request := self.request) is None:
+            return False
+        return request.clock.step == request.schedule.steps - 1 and request.clock.calls.total() == self._calls_before
 
     def _after_step(self, position: int | None) -> None:
         self._timesteps = self.scheduler.timesteps
@@ -153,7 +158,7 @@ class SchedulerSession(Session):
         if clock.step == 0 and (position := request.schedule.position_elsewhere(last, call.timestep)):
             self._begin_at(call.timestep, position)  # it began midway, as for image-to-image
         elif not (falls and request.schedule.is_before(clock.step + 1, call.timestep, self._opening[0])):
-            self._calls = clock.calls.total()
+            self._calls_before = clock.calls.total()
             self.move_to(clock.step + 1)
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from dbcache import DBCacheConfig
 from dbcache.integrations import common
+from dbcache.masks import presets
 
 BACKEND = "dbcache"
-PRESETS = ("slow", "medium", "fast", "ultra")
 LOW_NOISE = {"warmup": 2, "max_cached": 20}  # what vLLM-Omni fixes for Wan2.2's second expert
 
 GO_WITHOUT = "run without --cache-backend dbcache and the DBCACHE_ variables"
@@ -33,13 +33,13 @@ def fit_to_experts(config: DBCacheConfig, steps: Sequence[int]) -> dict[str, Any
     if config.skips_steps:
         return {}
     changes: dict[str, Any] = {}
-    if config.mask in PRESETS:
+    if config.mask in presets.BINS:
         mask = _preset_mask(config.mask, steps[0])
         # With one expert, fewer steps may run than were asked for, as in image-to-image.
         changes["mask"] = mask and (mask + "1" * steps[1] if len(steps) > 1 else common.for_any_steps(mask))
     if len(steps) > 1:
         secondary = changes["secondary"] = LOW_NOISE | dict(config.secondary or {})
-        if (preset := secondary.get("mask", config.mask)) in PRESETS:
+        if (preset := secondary.get("mask", config.mask)) in presets.BINS:
             mask = secondary["mask"] = _preset_mask(preset, steps[1])
             if mask and "0" in mask:
                 secondary["warmup"] = min(secondary["warmup"], mask.index("0"))
