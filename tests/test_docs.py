@@ -1,6 +1,5 @@
 """The docs' Python snippets run as printed, and their links lead somewhere."""
 
-import contextlib
 import re
 from pathlib import Path
 
@@ -55,9 +54,9 @@ def run_page(page, **more):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if snippets(page) and page != ON_RANKS], ids=lambda p: p.name)
-def test_a_pages_snippets_run_without_a_warning(page, tmp_path, caplog):
-    with contextlib.chdir(tmp_path):
-        run_page(page)
+def test_a_pages_snippets_run_without_a_warning(page, tmp_path, caplog, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_page(page)
     assert warnings(caplog) == []
 
 

@@ -121,7 +121,8 @@ def _from_pretrained(model: str, pipeline: str | None, dtype: torch.dtype) -> An
         raise ValueError(f"{model} has no model_index.json: give the folder that save_pretrained wrote")
     source: Any = loader
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             source.load_config(model := str(folder) if folder.exists() else model)
     except (OSError, ValueError) as error:
         reason = str(error).strip().splitlines()[0]

@@ -4,9 +4,9 @@ git worktree add ../released 0d6ca6e
 PYTHONPATH=../released:. python tests/released/record.py
 """
 
-import contextlib
 import inspect
 import json
+import os
 import pkgutil
 import subprocess
 import tempfile
@@ -184,5 +184,5 @@ def main():
 
 
 if __name__ == "__main__":
-    with contextlib.chdir(FIXTURES):
-        main()
+    os.chdir(FIXTURES)
+    main()
