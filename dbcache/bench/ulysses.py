@@ -42,7 +42,8 @@ def shard(pipe: Any, degree: int, *, mesh: Any = None, uneven: bool = True) -> N
     parts: Any = [pipe] if isinstance(pipe, torch.nn.Module) else pipe.components.values()
     if not (models := [part for part in parts if getattr(part, "_cp_plan", None)]):
         raise ValueError(f"diffusers has no context-parallel plan for {type(pipe).__name__}")
-    options = {"mesh": mesh} if mesh is not None else {}
+    # From 0.44 diffusers broadcasts a seed over the whole mesh that it is given, so replicas would wait for each other.
+    options = {"mesh": mesh["ring", "ulysses"]} if mesh is not None else {}
     with ExitStack() as shims:
         if join(degree).type == "cpu":
             # diffusers takes the rank modulo the number of accelerators, which is 0 here.
