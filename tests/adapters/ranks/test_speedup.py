@@ -8,7 +8,7 @@ import dbcache
 from dbcache import DBCacheConfig
 from subjects import builders
 from subjects.weights import noise
-from tests.adapters.ranks.runs import assert_as_alone, check, collectives, even, fsdp, run, uneven, wan
+from tests.adapters.ranks.runs import assert_as_alone, check, collectives, even, fsdp, observe, run, uneven, wan
 from tests.adapters.ranks.world import on_ranks
 from tests.forecast.test_branches import Echo
 from tests.support import Euler, Toy, slow, timeline
@@ -30,8 +30,11 @@ def test_speedup_gives_the_result_of_one_process(size, build, split):
 
 
 def _counted():
+    pipe, call = builders.flux()
+    even(pipe)  # diffusers broadcasts a seed here
     with collectives() as seen:
-        return run(builders.flux, SPEEDUP, even), [each.name for each in seen]
+        result = observe(pipe, call, dbcache.enable_cache(pipe, SPEEDUP))
+    return result, [each.name for each in seen]
 
 
 def test_speedup_makes_collectives_only_to_agree_on_the_settings_and_the_plan():

@@ -128,8 +128,10 @@ def test_a_rank_keeps_its_shards_and_no_whole_sequence():
 
 
 def _counted(config):
+    pipe, call = builders.flux()
+    even(pipe)  # diffusers broadcasts a seed here
     with collectives() as seen:
-        result = run(builders.flux, config, even)
+        result = observe(pipe, call, enable_cache(pipe, config))
     return result, seen
 
 

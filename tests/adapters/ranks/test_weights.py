@@ -3,10 +3,12 @@
 from functools import partial
 from unittest import mock
 
+import diffusers
 import pytest
 import torch
 import torch.distributed as dist
 from diffusers import ContextParallelConfig, FlowMatchEulerDiscreteScheduler, ParallelConfig, TensorParallelConfig
+from packaging.version import Version
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
@@ -39,6 +41,8 @@ from tests.adapters.ranks.runs import (
 from tests.adapters.ranks.world import on_ranks
 from tests.runs import offload_groups
 from tests.support import ALWAYS, Toy, blocks_run, sample, slow
+
+SINCE_0_44 = Version(diffusers.__version__).release >= (0, 44)
 
 
 def _diffusers_tensor_parallel(pipe):
@@ -92,9 +96,7 @@ def test_the_tensor_parallel_group_is_found(build, split):
 def _diffusers_refusals():
     pipe, call = builders.flux()
     _diffusers_tensor_parallel(pipe)
-    both = {"context_parallel_config": ContextParallelConfig(ulysses_degree=2)}
     attempts = [
-        lambda: ParallelConfig(**both, tensor_parallel_config=TensorParallelConfig(tp_degree=2)),
         lambda: even(pipe),
         lambda: pipe.enable_model_cpu_offload(device="cpu"),
         lambda: pipe.enable_sequential_cpu_offload(device="cpu"),
@@ -104,11 +106,29 @@ def _diffusers_refusals():
     return plain, [refusal(attempt) for attempt in attempts], observe(pipe, call, cache)
 
 
-def test_diffusers_refuses_ulysses_and_offloading_beside_its_tensor_parallelism_with_the_cache_as_without():
+def test_diffusers_refuses_ulysses_and_offloading_after_its_tensor_parallelism_with_the_cache_as_without():
     plain, cached, runs = zip(*on_ranks(2, _diffusers_refusals), strict=True)
     assert cached == plain
     assert all("parallel" in words.lower() for _, words in cached[0])
     assert_as_alone(runs, run(builders.flux, ALWAYS), probed=False)
+
+
+def _diffusers_tensor_by_ulysses(pipe):
+    config = ParallelConfig(
+        context_parallel_config=ContextParallelConfig(ulysses_degree=2),
+        tensor_parallel_config=TensorParallelConfig(tp_degree=2),
+    )
+    with mock.patch("diffusers.hooks.tensor_parallel._SUPPORTED_TP_DEVICES", ("cpu",)):
+        parallelize(pipe.transformer, config)
+
+
+def _four_heads():
+    return builders.flux(heads=4)
+
+
+@pytest.mark.skipif(not SINCE_0_44, reason="older releases refuse the pair")
+def test_diffusers_tensor_parallelism_and_ulysses_in_one_config_give_the_result_of_one_process():
+    check(4, _four_heads, _diffusers_tensor_by_ulysses)
 
 
 def _tensor_by_ulysses(offload, pipe):
@@ -124,9 +144,27 @@ def _tensor_by_ulysses(offload, pipe):
         pipe.enable_model_cpu_offload(device="cpu")
 
 
-@pytest.mark.parametrize("offload", ["groups", slow("model")])
+NO_DTENSOR_GROUPS = pytest.mark.xfail(
+    SINCE_0_44, reason="diffusers' group offloading cannot move a DTensor", raises=AssertionError, strict=True
+)
+
+
+@pytest.mark.parametrize("offload", [pytest.param("groups", marks=NO_DTENSOR_GROUPS), "model"])
 def test_tensor_parallelism_with_ulysses_and_offloading_gives_the_result_of_one_process(offload):
     check(4, wan, partial(_tensor_by_ulysses, offload))
+
+
+def _offloaded_with_no_cache():
+    pipe, call = wan()
+    _dtensor_parallel(pipe)
+    offload_groups(pipe.transformer, num_blocks_per_group=1)
+    with pytest.raises(AttributeError, match="'DeviceMesh' object has no attribute 'to'"):
+        pipe(**call)
+
+
+@pytest.mark.skipif(not SINCE_0_44, reason="older releases can offload it")
+def test_group_offloading_of_a_dtensor_fails_with_no_cache_too():
+    on_ranks(2, _offloaded_with_no_cache)
 
 
 def flux_samples(*seeds):
