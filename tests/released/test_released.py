@@ -7,8 +7,10 @@ import itertools
 import json
 import math
 
+import diffusers
 import pytest
 import torch
+from packaging.version import Version
 
 from dbcache import DBCacheConfig, Profile, enable_cache
 from dbcache.bench.results import Results
@@ -19,6 +21,10 @@ from tests.runs import run
 
 # Rounding moves a part of the digest by about 1e-6. A test below shows that another setting moves it by far more.
 TOLERANCE = 5e-6
+
+# A branch takes the pipeline's name for it, or else a number. diffusers 0.44 began to name these pipelines' branches.
+NAMED_IN_0_44 = {"flux_img2img": {"0": "cond"}, "flux_controlnet": {"0": "cond"}, "flux2": {"0": "inference"}}
+RENAMED = NAMED_IN_0_44 if Version(diffusers.__version__).release >= (0, 44) else {}
 
 
 def stored(name):
@@ -87,7 +93,8 @@ def test_the_threshold_rule_decides_alike_and_gives_the_same_output(pipeline, se
         assert now[key] == then[key]
     for ours, theirs in zip(now["decisions"], then["decisions"], strict=True):
         difference = theirs["difference"] and pytest.approx(theirs["difference"], rel=1e-3)
-        assert {key: ours[key] for key in theirs} == theirs | {"difference": difference}
+        branch = RENAMED.get(pipeline, {}).get(theirs["branch"], theirs["branch"])
+        assert {key: ours[key] for key in theirs} == theirs | {"difference": difference, "branch": branch}
 
 
 def test_the_digests_tell_any_two_settings_apart():
