@@ -253,6 +253,15 @@ CASES = {
             "indicator": _long([3] * 2 + [2] * 8),
         },
     ),
+    "Ideogram46Transformer2DModel": Case(
+        (1, WORDS + 8, 4),
+        {"adaln_dim": 8, "llm_features_dim": TEXT, "mrope_section": (2, 2, 2), "ref_in_channels": 16},
+        {
+            "position_ids": _ids(WORDS + 8)[None].long(),
+            "segment_ids": None,
+            "indicator": _long([3] * WORDS + [2] * 8),
+        },
+    ),
     "JoyImageEditPlusTransformer3DModel": Case((1, 8, 4, 1, 2, 2), {}, {"shape_list": [[(2, 2, 2)]]}),
     "JoyImageEditTransformer3DModel": Case(VIDEO),
     "Kandinsky5Transformer3DModel": Case(CHANNELS_LAST, {}, {"visual_rope_pos": _ranges(2, 2, 2)}),

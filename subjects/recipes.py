@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
+import diffusers
 import torch
 
 from subjects import cases, parts
@@ -85,6 +86,13 @@ def _chroma_without_guidance():
     return transformer
 
 
+def _packed_prompt(prompt, grid_h, grid_w, device, **_):
+    """Ideogram 4.6's `encode_prompt` without its large encoder. The negative prompt is shorter, as a real one is."""
+    words = WORDS if prompt == "red" else 2
+    layout = diffusers.Ideogram46Pipeline._prepare_ids([words], [[]], grid_h, grid_w, words, device)
+    return noise(1, words, TEXT, seed=words), None, *layout, words
+
+
 TEXTUAL = call(prompt="a red circle", negative_prompt="a circle", prompt_embeds=OMIT, negative_prompt_embeds=OMIT)
 LISTED = call(prompt_embeds=list(PROMPT), negative_prompt_embeds=list(-PROMPT))
 FLOW_UNIPC = scheduler("UniPCMultistep", prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0)
@@ -157,12 +165,18 @@ RECIPES = {
     "HunyuanVideo15Image": [SIGLIP, setting(target_size=64)],
     "HunyuanVideoFramepack": [SIGLIP, side(64), call(image=PICTURE, latent_window_size=2)],
     "HunyuanVideoImageToVideo": [model(image_condition_type="token_replace")],
-    "Ideogram4": [call(guidance_schedule=[3.0] * STEPS)],
+    "Ideogram4(Pipe|Modular)": [call(guidance_schedule=[3.0] * STEPS)],
     "Ideogram4Pipe": [
         call(prompt="red", max_sequence_length=16),
         returning(_get_text_encoder_hidden_states=[noise(1, 16, TEXT)]),
     ],
-    "Ideogram4Modular": [call(text_features=PROMPT, text_lengths=[WORDS])],
+    "Ideogram46?Modular": [call(text_features=PROMPT, text_lengths=[WORDS])],
+    "Ideogram46": [configured(min_image_side=SIDE)],
+    "Ideogram46Pipe": [
+        call(prompt="red", negative_prompt="", guidance_scale=3.0),
+        setting(encode_prompt=_packed_prompt),
+    ],
+    "Ideogram46Modular": [without("snapback")],
     "JoyImageEditPipe": [deep_vae(scale_factor_spatial=64)],
     "JoyImageEditPlus": [TEXTUAL, call(image=OMIT), returning(encode_prompt_multiple_images=(PROMPT, MASK.long()))],
     "Kandinsky5": [signed(prompt_cu_seqlens=torch.tensor([0, WORDS]))],
@@ -200,10 +214,14 @@ RECIPES = {
     "LTXCondition": [call(image=PICTURE, frame_index=0)],
     "LTXI2VLong": [scheduler("LTXEulerAncestralRF"), call(sigmas=[*SIGMAS, 0.0])],
     "LucyEdit": [call(video=CLIP)],
-    "MiniMaxH3|PH3|PikaH3": [
+    "MiniMaxH3|PH3|PikaH3|PImageOSS": [
         without("vae_encoder"),
         model(in_channels=24, audio_in_channels=32, patch_size=(1, 2, 2)),
         call(text_token_tags=torch.ones(WORDS).long()),
+    ],
+    # diffusers 0.44 raises an expired deprecation unless the schedulers' config sets this.
+    "MiniMaxH3Image|PH3|PikaH3|PImageOSS": [
+        having(**each({"shift_provided_sigmas": False}, "scheduler audio_scheduler"))
     ],
     "MiniMaxH3Image": [call(min_generation_area=SIDE * SIDE)],
     "MiniMaxH3Modular|PikaH3": [call(num_frames=124), having(transformer_ref=None)],
