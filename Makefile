@@ -4,13 +4,18 @@ BIN := $(VENV)/bin
 OLD := $(VENV)-oldest
 OLD_PYTHON ?= $(shell python3.10 -c "print('python3.10')" 2>/dev/null || echo $(PYTHON))
 SGLANG := $(VENV)-sglang
-INSTALL := -m pip install --constraint constraints.txt
+LATEST := $(VENV)-latest
+LATEST_TORCH ?= torch
+LOCK := $(VENV)-lock
+# pip's isolated build would ignore the lock, so the build backend is installed first and used in place.
+INSTALL := -m pip install --constraint constraints.txt --no-build-isolation
 FLOORS := $(shell sed -nE 's/^ +"(diffusers|pydantic|torch|transformers)>=([0-9.]+)",$$/\1==\2/p' pyproject.toml)
 
 # Tests run in two processes of one thread each: the models are too small to gain from more.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile -p no:benchmark
+IN_PARALLEL := -m pytest -q -n 2 --dist loadfile -p no:benchmark
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python $(IN_PARALLEL)
 
-.PHONY: demo test lint test-all test-oldest test-stacks test-sglang bench timings fates gpu
+.PHONY: demo test lint lock test-all test-oldest test-latest test-stacks test-sglang bench timings fates gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/dbcache demo
@@ -24,6 +29,11 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 
+# Keeps the versions that are locked already. `make lock ARGS=--upgrade` takes the newest.
+lock: $(LOCK)/.installed
+	$(LOCK)/bin/uv pip compile --quiet pyproject.toml constraints.in --extra dev --universal --python-version 3.10 \
+		--no-annotate --custom-compile-command "make lock" --output-file constraints.txt $(ARGS)
+
 test-all: test test-oldest test-stacks
 	$(PYTEST) -m slow
 
@@ -31,8 +41,14 @@ test-all: test test-oldest test-stacks
 test-oldest: $(OLD)/.installed
 	OMP_NUM_THREADS=1 $(OLD)/bin/python -m pytest -q -m "not slow" --ignore tests/blockcache/test_parity.py \
 		-k "not (SanaWMPipeline or LTX2Pipeline or MiniMaxH3)" \
-		tests/engine tests/blockcache tests/hooks tests/config tests/released tests/forecast \
+		tests/engine tests/blockcache tests/hooks tests/config tests/released tests/forecast tests/cli tests/bench \
 		tests/adapters/test_private.py tests/adapters/test_offload.py tests/kernels/test_interface.py
+
+# Upgrades its environment on every run, and ignores the lock. `LATEST_TORCH=torch==2.13.0` holds torch back.
+test-latest:
+	$(PYTHON) -m venv $(LATEST)
+	$(LATEST)/bin/python -m pip install --quiet --upgrade --upgrade-strategy eager --editable ".[dev]" "$(LATEST_TORCH)"
+	OMP_NUM_THREADS=1 $(LATEST)/bin/python $(IN_PARALLEL) -m "not slow and not stack" $(ARGS)
 
 test-stacks: test-sglang test-vllm-omni test-comfyui
 
@@ -59,6 +75,7 @@ gpu: $(VENV)/.installed-dev
 $(VENV)/.installed: pyproject.toml constraints.txt
 	@echo "Installing into $(VENV). The first time takes a few minutes, mostly for torch."
 	@$(PYTHON) -m venv $(VENV)
+	@$(BIN)/python $(INSTALL) --quiet --quiet hatchling editables
 	@$(BIN)/python $(INSTALL) --quiet --quiet --editable .
 	@touch $@
 
@@ -66,13 +83,18 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 	$(BIN)/python $(INSTALL) --quiet --quiet --editable ".[dev]"
 	touch $@
 
-# cache-dit needs a newer torch, so it is left out, and so are the development pins.
+$(LOCK)/.installed: Makefile
+	$(PYTHON) -m venv $(LOCK)
+	$(LOCK)/bin/python -m pip install --quiet uv==0.14.0
+	touch $@
+
+# cache-dit needs a newer torch, so it is left out, and so is the lock.
 # That torch cannot compile diffusers' version checks in one graph with the latest `packaging`.
-$(OLD)/.installed: pyproject.toml
+$(OLD)/.installed: pyproject.toml Makefile
 	@echo "Installing $(FLOORS) into $(OLD). On Linux that torch is a CUDA build, of about 5 GB."
 	$(OLD_PYTHON) -m venv $(OLD)
 	$(OLD)/bin/python -m pip install --quiet --no-compile --editable . $(FLOORS) "packaging<25" \
-		accelerate ftfy hypothesis pytest pytest-timeout
+		peft==0.17.0 accelerate ftfy hypothesis imageio-ffmpeg pytest pytest-timeout scikit-image
 	touch $@
 
 $(SGLANG)/.installed: pyproject.toml tests/stacks/sglang/requirements.txt
@@ -80,7 +102,7 @@ $(SGLANG)/.installed: pyproject.toml tests/stacks/sglang/requirements.txt
 	$(SGLANG)/bin/python -m pip install --quiet --no-deps --requirement tests/stacks/sglang/requirements.txt --editable .
 	touch $@
 
-# vLLM and vLLM-Omni as released, on the CPU.
+# vLLM and vLLM-Omni as released, on the CPU. They need other versions than the lock has, and pin their own.
 OMNI := $(VENV)-vllm-omni
 OMNI_TESTS := tests/stacks/vllm_omni
 
@@ -88,10 +110,10 @@ OMNI_TESTS := tests/stacks/vllm_omni
 test-vllm-omni: $(OMNI)/.installed
 	OMP_NUM_THREADS=1 $(OMNI)/bin/python -m pytest -q -rP --show-capture=stdout $(OMNI_TESTS)
 
-$(OMNI)/.installed: pyproject.toml constraints.txt $(OMNI_TESTS)/*.txt $(OMNI_TESTS)/cpu_platform/pyproject.toml
+$(OMNI)/.installed: pyproject.toml $(OMNI_TESTS)/*.txt $(OMNI_TESTS)/cpu_platform/pyproject.toml
 	$(PYTHON) -m venv $(OMNI)
-	$(OMNI)/bin/python $(INSTALL) --editable . --requirement $(OMNI_TESTS)/requirements.txt
-	$(OMNI)/bin/python $(INSTALL) --no-deps --requirement $(OMNI_TESTS)/no-deps.txt --editable $(OMNI_TESTS)/cpu_platform
+	$(OMNI)/bin/python -m pip install --editable . --requirement $(OMNI_TESTS)/requirements.txt
+	$(OMNI)/bin/python -m pip install --no-deps --requirement $(OMNI_TESTS)/no-deps.txt --editable $(OMNI_TESTS)/cpu_platform
 	touch $@
 
 # ComfyUI, on the CPU. `make test-comfyui COMFYUI=path` takes your own checkout.
