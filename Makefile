@@ -37,10 +37,10 @@ lock: $(LOCK)/.installed
 test-all: test test-oldest test-stacks
 	$(PYTEST) -m slow
 
-# Left out: cache-dit, and the pipelines that the oldest diffusers lacks or builds otherwise.
+# Left out: cache-dit, and the pipelines and caches that the oldest diffusers lacks or builds otherwise.
 test-oldest: $(OLD)/.installed
 	OMP_NUM_THREADS=1 $(OLD)/bin/python -m pytest -q -m "not slow" --ignore tests/blockcache/test_parity.py \
-		-k "not (SanaWMPipeline or LTX2Pipeline or MiniMaxH3)" \
+		-k "not (SanaWMPipeline or LTX2Pipeline or MiniMaxH3 or every_cache_of_diffusers)" \
 		tests/engine tests/blockcache tests/hooks tests/config tests/released tests/forecast tests/cli tests/bench \
 		tests/adapters/test_private.py tests/adapters/test_offload.py tests/kernels/test_interface.py
 
