@@ -25,6 +25,7 @@ def compare(a: Path, b: Path) -> tuple[Score, dict[str, Score]]:
         raise ValueError(f"{there} has {unpaired[0]}, and {absent} has not: folders are paired by file name")
     pairs = {path.name: _score(path, right[name]) for name, path in left.items()}
     flickers = [each.flicker for each in pairs.values() if each.flicker is not None]
+    details = [each.detail for each in pairs.values() if each.detail is not None]
     mean = Score(
         psnr=fmean(each.psnr for each in pairs.values()),
         ssim=fmean(each.ssim for each in pairs.values()),
@@ -32,6 +33,7 @@ def compare(a: Path, b: Path) -> tuple[Score, dict[str, Score]]:
         worst_frame_ssim=min(each.worst_frame_ssim for each in pairs.values()),
         flicker=fmean(flickers) if flickers else None,
         frames=sum(each.frames for each in pairs.values()),
+        detail=fmean(details),
     )
     return mean, pairs
 

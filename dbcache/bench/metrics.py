@@ -13,6 +13,7 @@ from pydantic import BaseModel
 Array = NDArray[np.floating[Any]]
 
 IDENTICAL = 100.0  # the PSNR of equal pictures: infinity fits neither JSON nor a mean
+FLAT = (1 / 255) ** 2 / 12  # the energy of rounding to 8 bits: a picture with less detail than this counts as flat
 
 
 class Score(BaseModel):
@@ -22,6 +23,7 @@ class Score(BaseModel):
     worst_frame_ssim: float
     flicker: float | None  # mean change of the error from frame to frame; None for one frame
     frames: int
+    detail: float | None = None  # None in results that were stored before it was measured
 
 
 def psnr(a: ArrayLike, b: ArrayLike) -> float:
@@ -42,9 +44,17 @@ def ssim(a: ArrayLike, b: ArrayLike) -> float:
     return float(np.mean((2 * product + c1) * (2 * covariance + c2) / ((squares + c1) * (variances + c2))))
 
 
+def detail(reference: ArrayLike, other: ArrayLike) -> float:
+    """The energy of the finest octave of an image or clip, over the reference's: below 1 is blur, above 1 is noise."""
+    reference, other = _pair(reference, other)
+    return _detail_ratio(_finest_energy(reference), _finest_energy(other))
+
+
 def score(reference: Iterable[ArrayLike], frames: Iterable[ArrayLike]) -> Score:
     """Score a clip one frame at a time, so that memory does not grow with its length."""
     squared, similar, changes = [], [], []
+    reference_energies = []
+    energies = []
     previous = None
     for index, (a, b) in enumerate(zip_longest(reference, frames)):
         if a is None or b is None:
@@ -54,6 +64,8 @@ def score(reference: Iterable[ArrayLike], frames: Iterable[ArrayLike]) -> Score:
         error = b - a
         squared.append(float(np.mean(error**2)))
         similar.append(ssim(a, b))
+        reference_energies.append(_finest_energy(a))
+        energies.append(_finest_energy(b))
         if previous is not None:
             changes.append(float(np.mean(np.abs(error - previous))))
         previous = error
@@ -66,6 +78,7 @@ def score(reference: Iterable[ArrayLike], frames: Iterable[ArrayLike]) -> Score:
         worst_frame_ssim=min(similar),
         flicker=float(np.mean(changes)) if changes else None,
         frames=len(squared),
+        detail=_detail_ratio(float(np.mean(reference_energies)), float(np.mean(energies))),
     )
 
 
@@ -82,6 +95,23 @@ def _pair(a: ArrayLike, b: ArrayLike) -> tuple[Array, Array]:
 
 def _decibels(squared_error: float) -> float:
     return min(IDENTICAL, -10 * math.log10(squared_error)) if squared_error else IDENTICAL
+
+
+def _finest_energy(image: Array) -> float:
+    """The mean square of the picture less its 2 x 2 block means, which is the finest level of a Haar pyramid."""
+    if image.ndim < 2:
+        raise ValueError(f"a picture needs a height and a width, but the shape is {image.shape}")
+    means = image
+    for axis in (0, 1) if image.ndim == 2 else (-3, -2):
+        length = image.shape[axis]
+        partners = np.minimum(np.arange(length) ^ 1, length - 1)  # an odd last row or column is paired with itself
+        means = (means + means.take(partners, axis)) / 2
+    return float(np.mean((image - means) ** 2))
+
+
+def _detail_ratio(reference_energy: float, energy: float) -> float:
+    """Two flat pictures score 1, and a flat reference gives a finite score."""
+    return max(energy, FLAT) / max(reference_energy, FLAT)
 
 
 def _blur(image: Array) -> Array:

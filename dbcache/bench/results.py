@@ -69,6 +69,7 @@ class Quality(BaseModel):
     counted_speedup: float
     psnr: float
     ssim: float
+    detail: float | None  # None unless every call has it, so that all the means are of the same calls
     worst_psnr: float
     worst_ssim: float
     worst_call: int
@@ -123,6 +124,7 @@ class Row(BaseModel):
             counted_speedup=sum(known("uncached_work")) / sum(known("work")),
             psnr=fmean(known("psnr")),
             ssim=fmean(known("ssim")),
+            detail=fmean(known("detail")) if len(known("detail")) == len(samples) else None,
             worst_psnr=min(known("psnr")),
             worst_ssim=min(known("ssim")),
             worst_call=min(self.samples, key=lambda call: self.samples[call].psnr),
@@ -166,7 +168,7 @@ class Row(BaseModel):
 
 
 class Results(BaseModel):
-    version: Literal[1, 2] = 2
+    version: Literal[1, 2, 3] = 3
     model: dict[str, str]
     calls: list[dict[str, Any]]
     packages: dict[str, str]
@@ -182,7 +184,8 @@ class Results(BaseModel):
         results = cls.model_validate_json(Path(path).read_bytes())
         if results.version == 1:  # it had the default floor, and stored no recommendation
             best = results.fastest(results.of(DBCACHE))
-            results.version, results.recommended = 2, best.name if best else None
+            results.recommended = best.name if best else None
+        results.version = 3  # it only adds each sample's detail, which may be absent
         return results
 
     def save(self, path: Path) -> None:

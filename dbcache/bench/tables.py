@@ -31,6 +31,7 @@ def main_table(rows: Iterable[Row], results: Results) -> Table:
                 "blocks, counted": f"{quality.counted_speedup:.2f}x",
                 "PSNR": f"{quality.psnr:.1f}",
                 "SSIM": f"{quality.ssim:.4f}",
+                "detail": "-" if quality.detail is None else f"{quality.detail:.2f}",
                 "worst prompt": f"{quality.worst_psnr:.1f} / {quality.worst_ssim:.3f}",
             }
             if quality.flicker is not None:

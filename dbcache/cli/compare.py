@@ -27,8 +27,8 @@ def compare(
         print(json.dumps(dict(score) | {"passed": not misses} | each))
     else:
         for name, pair in files.items():
-            print(f"{pair.psnr:6.2f} dB  {pair.ssim:.4f}  {name}")
-        print(f"PSNR {score.psnr:.2f} dB, SSIM {score.ssim:.4f}")
+            print(f"{pair.psnr:6.2f} dB  {pair.ssim:.4f}  {pair.detail:5.2f}  {name}")
+        print(f"PSNR {score.psnr:.2f} dB, SSIM {score.ssim:.4f}, detail {score.detail:.2f}")
         if score.frames > 1:
             flicker = "" if score.flicker is None else f"; flicker {score.flicker:.4f}"
             worst = f"PSNR {score.worst_frame_psnr:.2f} dB, SSIM {score.worst_frame_ssim:.4f}"

@@ -51,6 +51,18 @@ def test_json_is_printed_whether_or_not_a_floor_is_held(command, tmp_path):
         assert json.loads(out)["ssim"] == pytest.approx((2 * 10 * 250 + 6.5025) / (10**2 + 250**2 + 6.5025))
 
 
+def test_detail_is_printed_for_each_pair_and_as_their_mean(command, tmp_path):
+    for name, contrast in (("a/1", 40), ("a/2", 40), ("b/1", 20), ("b/2", 40)):
+        path = tmp_path / f"{name}.png"
+        path.parent.mkdir(exist_ok=True)
+        Image.fromarray(np.tile(np.uint8([100, 100 + contrast]), (16, 8))).save(path)
+    _, out, _ = command("compare", tmp_path / "a", tmp_path / "b", "--json")
+    assert json.loads(out)["detail"] == pytest.approx(0.625)
+    assert json.loads(out)["files"]["1.png"]["detail"] == pytest.approx(0.25)
+    assert " 0.25  1.png" in command("compare", tmp_path / "a", tmp_path / "b")[1]
+    assert "detail 0.25" in command("compare", tmp_path / "a/1.png", tmp_path / "b/1.png")[1]
+
+
 def test_one_picture_in_other_modes_is_identical(command, tmp_path):
     Image.fromarray(np.full((16, 24), 100 * 257, np.uint16)).save(tmp_path / "deep.png")
     others = [image(tmp_path / f"{mode}.png", 100, mode=mode) for mode in ("RGBA", "L")]

@@ -94,13 +94,25 @@ def leaves(value, path=()):
     return {path: value}
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_stored_file_opens_whole(version, tmp_path):
     path = Path(__file__).with_name(f"results-v{version}.json")
     opened = Results.load(path)
-    stored = leaves(json.loads(path.read_text(encoding="utf-8")) | {"version": 2})
+    stored = leaves(json.loads(path.read_text(encoding="utf-8")) | {"version": 3})
     assert stored.items() <= leaves(opened.model_dump(mode="json")).items()
     assert opened.recommendation is opened.of("dbcache")[0]
     assert opened.floor == (Floor(psnr=28, ssim=0.94) if version == 1 else Floor(psnr=30))
     report.write(opened, tmp_path)
-    assert f"Recommended: {opened.recommended}" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert f"Recommended: {opened.recommended}" in page
+    assert "<th>detail</th>" in page
+    shown = [cells["detail"] for cells in tables.main_table(opened.rows, opened)]
+    assert all((cell == "-") == (version < 3) for cell in shown)
+
+
+def test_a_rows_detail_is_the_mean_of_its_calls_once_they_all_have_one():
+    found = row("a", 2, 40, 30)
+    found.samples[0].detail = 0.5
+    assert found.quality.detail is None
+    found.samples[1].detail = 1.0
+    assert found.quality.detail == 0.75

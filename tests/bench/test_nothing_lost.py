@@ -1,11 +1,14 @@
 """The benchmark never shows a stale number, and never destroys a file."""
 
+import json
+
 import accelerate
 import pytest
 import torch
 
 from dbcache import Profile, bench, calibrate
 from dbcache.bench import store
+from dbcache.bench.results import Results
 from dbcache.files import whole
 from subjects import builders
 
@@ -65,6 +68,29 @@ def test_an_earlier_versions_results_and_an_unrelated_report_are_kept_whole(tmp_
     psnr(*builders.flux(layers=2), tmp_path)
     assert (tmp_path / "report.1.html").read_text() == "<title>Sales</title>"
     assert ((tmp_path / "results.1.json").read_bytes(), (tmp_path / "report.2.html").read_bytes()) == (results, report)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_resuming_results_that_have_no_detail_keeps_every_figure(tmp_path, version):
+    pipe, call = builders.flux(layers=2)
+    old = bench.run(pipe, [call], [{"speedup": 2}], out=tmp_path, repeats=1, quiet=True)
+    for row in old.rows:
+        row.samples[0].detail = None
+    stored = old.model_dump(mode="json") | {"version": version}
+    for row in stored["rows"]:
+        del row["samples"]["0"]["detail"]
+        del row["quality"]["detail"]
+    path = tmp_path / "results.json"
+    path.write_text(json.dumps(stored))
+
+    bench.run(pipe, [call], [{"speedup": 2}, {"speedup": 3}], out=tmp_path, repeats=0, quiet=True)
+    resumed = Results.load(path)
+    assert json.loads(path.read_text())["version"] == 3
+    assert resumed.rows[: len(old.rows)] == old.rows
+    assert resumed.of("dbcache")[-1].quality.detail > 0
+
+    redone = bench.run(pipe, [call], [{"speedup": 2}], out=tmp_path, repeats=0, redo=["dbcache", "peers"], quiet=True)
+    assert all(row.quality.detail > 0 for row in redone.rows if row.method != "uncached")
 
 
 def test_a_write_that_fails_midway_leaves_the_old_file_and_nothing_else(tmp_path):

@@ -111,6 +111,7 @@ def test_every_peer_skips_work_and_leaves_no_trace(build, tmp_path, monkeypatch)
     assert np.array_equal(generate(pipe, call), picture)
     assert len(results.peers) == 8
     assert {row.status for row in results.rows} == {"ok"}
+    assert [row.method for row in results.rows if row.quality.detail in (None, 1)] == ["uncached"]
     assert results.find("fewer steps", "steps/3").quality.counted_speedup == 3
     expected = {"flux": ("#.#..#..#..#", "#..#..#..#.#"), "wan_t2v": ("#.#..##.#..#", "#..#..#..#.#")}
     timelines = (results.of(method)[-1].timeline[:12] for method in ("TaylorSeer", "SeaCache"))
