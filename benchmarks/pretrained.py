@@ -1,15 +1,18 @@
 """`speedup=` and its peers on google/ddpm-cifar10-32, whose weights we did not train: the README's table."""
 
 import functools
+import hashlib
 import itertools
 import time
 from statistics import fmean, median
 
+import diffusers
 import numpy as np
 import torch
 
-from benchmarks.pages import markdown
+from benchmarks.pages import ROOT, markdown
 from dbcache import disable_cache, enable_cache
+from dbcache.files import whole
 from subjects import pretrained
 from subjects.pretrained import SCHEDULERS, Sampler, as_shipped
 
@@ -17,12 +20,22 @@ SEED, SAMPLES = 2000, 8  # nothing may be tuned on this seed
 STEPS, CALLS = 50, (16, 10)
 SPACINGS = ("leading", "linspace", "trailing")
 NOISY = "DDPM, which adds noise"
-LEAST_LEAD, LEAST_SHARE = 3, 0.95  # the targets: the mean lead in dB, and wall-clock over counted speedup
+LEAST_LEAD = 9  # the target for the mean lead, in dB
+LEAST_SHARE = 0.97  # and for the wall-clock speedup over the counted one
 ROUNDS = 7
+KEPT = ROOT / "out" / "pretrained"
 
 
 def generate(scheduler, steps=STEPS, computed=None):
-    return Sampler(scheduler)(SEED, SAMPLES, steps, computed)
+    """A run without dbcache. It is kept in out/, since these take most of the time and do not depend on our code."""
+    settings = sorted(item for item in scheduler.config.items() if not item[0].startswith("_"))
+    facts = type(scheduler).__name__, settings, SEED, SAMPLES, steps, sorted(computed or ()), diffusers.__version__
+    path = KEPT / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}.pt"
+    if not path.exists():
+        KEPT.mkdir(parents=True, exist_ok=True)
+        with whole(path) as file:
+            torch.save(Sampler(scheduler)(SEED, SAMPLES, steps, computed), file)
+    return torch.load(path)
 
 
 def cached(name, calls):

@@ -1,25 +1,30 @@
 """`enable_cache`, `disable_cache`, and the handle through which users steer and read the cache."""
 
 import inspect
+import math
 import operator
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import torch.distributed as dist
 from torch import nn
 
 from dbcache.adapters import private
-from dbcache.adapters.schedulers import Schedule, check_scheduler
+from dbcache.adapters.schedulers import Schedule, can_be_watched, check_scheduler
+from dbcache.adapters.sigmas import read_sigma_lists
 from dbcache.config import DBCacheConfig
 from dbcache.config.model import given_config, unless_switched_off
 from dbcache.config.variables import switched_off
 from dbcache.engine import routing
+from dbcache.engine.callers import Generator
 from dbcache.engine.installation import Installation
 from dbcache.engine.session import Session
-from dbcache.engine.steps import CountedSession, MarkedSession, SchedulerSession
+from dbcache.engine.steps import CountedSession, MarkedSession, SchedulerSession, SigmaSession
 from dbcache.engine.target import Target
 from dbcache.stats import Stats, logger
 
@@ -37,6 +42,7 @@ def enable_cache(
     valid_tokens: int | Callable[[], int] | None = None,
     guidance_group: dist.ProcessGroup | None = None,
     on_request: Callable[[Stats], object] | None = None,
+    boundary: float | None = None,
     **settings: Any,
 ) -> "Cache":
     """Cache a pipeline, a bare model, or a list of two experts. A second call replaces the first.
@@ -45,7 +51,7 @@ def enable_cache(
 
     Args:
         config: A config or a dictionary of settings. With none, and no `settings`, the environment gives them.
-        scheduler: For a bare model, the diffusers scheduler of your loop. See `Cache.request` if there is none.
+        scheduler: For a bare model, your loop's scheduler: any object that has `sigmas`.
         steps: For a bare model whose loop you cannot touch: count its calls, `calls_per_step` to a step.
         blocks: The model's blocks, where dbcache cannot find them: modules, their names, or lists of either.
         each_list: Under the threshold rule, give each list of blocks a probe and a decision of its own.
@@ -54,11 +60,12 @@ def enable_cache(
         valid_tokens: How many of this rank's tokens are not padding, or a function that tells.
         guidance_group: Where each rank runs another guidance branch, their process group.
         on_request: Called with each request's stats as it ends, also if it failed.
+        boundary: For two bare experts, the sigma or timestep below which the second takes over.
         settings: Any of the config's fields, such as `speedup=3`. They change `config`, if that is given too.
     """
     config = given_config(config, settings)
     found = Target(target, blocks, each_list, group, valid_tokens, guidance_group)
-    standing_session = _standing_session(found.pipe, scheduler, steps, calls_per_step)
+    standing_session = _standing_session(found.pipe, scheduler, steps, calls_per_step, _told(boundary))
     if not (on_request is None or callable(on_request)) or inspect.iscoroutinefunction(on_request):
         raise TypeError(f"on_request is {on_request!r}, but must be a plain function that takes a request's stats")
     found.describe(unless_switched_off(config))
@@ -116,45 +123,47 @@ class Cache:
         scheduler: Any = None,
         boundary: float | None = None,
         guidance: float | None = None,
+        sigmas: Any = None,
     ) -> Iterator[None]:
-        """Mark one request of the caller, in a loop of your own. Give either its `steps` or its `scheduler`.
+        """Mark one request of the caller, in a loop of your own. Give its `sigmas`, its `scheduler` or its `steps`.
 
-            with cache.request(steps=30):
-                for i in range(30):
-                    cache.step(i)
-                    ...
+            with cache.request(sigmas=sigmas):
+                for sigma, next_sigma in itertools.pairwise(sigmas):
+                    x = x + (next_sigma - sigma) * model(x, 1000 * sigma)
 
         Args:
-            scheduler: The loop's scheduler, or a function that gives it, if the loop may replace it.
-            boundary: The timestep below which the second expert takes over. It lets `speedup=` plan for the switch.
+            steps: Their number. Mark each with `cache.step(i)`.
+            scheduler: Any object that has `sigmas`, or a function that gives it, if the loop may replace it.
+            boundary: The sigma or timestep below which the second expert takes over, so that the plan allows for it.
             guidance: The scale of classifier-free guidance, or just True. It tells of branches on other ranks.
+            sigmas: A flow's falling noise levels, one for each step and one for the end, or such a list for each of
+                the model's outputs. Steps are told by the model's timestep, or by `cache.step(i)`.
         """
-        if (steps is None) == (scheduler is None):
-            raise ValueError("cache.request needs either steps=, with cache.step(i) in the loop, or scheduler=")
-        if scheduler is None and (boundary is not None or guidance is not None):
-            raise ValueError("boundary= and guidance= are for the corrector, which needs scheduler=")
-        if scheduler is None:
-            schedule = Schedule(_count("steps", steps))
+        if sum(each is not None for each in (steps, scheduler, sigmas)) != 1:
+            raise ValueError("cache.request needs one of sigmas=, scheduler=, or steps= with cache.step(i) in the loop")
+        told = _told(boundary, guidance)
+        if steps is not None:
+            told = replace(told, steps=_count("steps", steps))
             session: Session = MarkedSession(self._installation)
+        elif sigmas is not None:
+            lists = read_sigma_lists(sigmas)
+            session = SigmaSession(self._installation, lambda: (sigmas, lists), told)
         else:
-            find = scheduler if callable(scheduler) and not hasattr(scheduler, "step") else lambda: scheduler
-            check_scheduler(find())
-            scales = {} if guidance is None or isinstance(guidance, bool) else {"guidance_scale": float(guidance)}
-            guided = guidance is True or (guidance or 1) > 1
-            told = Schedule(0, boundary=boundary, guidance=scales, guided=guided)
-            session = SchedulerSession(self._installation, find, told)
+            is_function = callable(scheduler) and not (hasattr(scheduler, "step") or hasattr(scheduler, "sigmas"))
+            session = _session_on(scheduler if is_function else lambda: scheduler, told)(self._installation)
+        session.generator = Generator.of_caller()
         with routing.scope(session) if self._enabled else nullcontext():
-            if self._enabled and scheduler is None:
-                session.begin(schedule)
+            if self._enabled and steps is not None:
+                session.begin(told)
             yield
 
     def step(self, index: int) -> None:
-        """Say that step `index`, counted from 0, of the request marked with `request(steps=...)` begins."""
+        """Say that step `index`, counted from 0, of the request marked with `steps=` or `sigmas=` begins."""
         if not self._enabled:
             return
         session = routing.scope_of(*self._installation.target.models().values())
         if not isinstance(session, MarkedSession):
-            raise RuntimeError("cache.step(i) belongs inside `with cache.request(steps=n):`")
+            raise RuntimeError("cache.step(i) belongs inside `with cache.request(steps=n):` or `(sigmas=sigmas):`")
         session.mark(index)
 
     @property
@@ -162,24 +171,46 @@ class Cache:
         return any(routing.installation_of(key) is self._installation for key in self._installation.target.keys)
 
 
-def _standing_session(pipe: Any, scheduler: Any, steps: Any, calls_per_step: int) -> Callable[[Installation], Session]:
+def _standing_session(
+    pipe: Any, scheduler: Any, steps: Any, calls_per_step: int, told: Schedule
+) -> Callable[[Installation], Session]:
     """What tells a bare model its steps outside `Cache.request`."""
     if steps is not None:
         if pipe is not None or scheduler is not None:
             raise ValueError(
                 "steps= is for a bare model with no scheduler: a scheduler tells the steps, so leave it out"
             )
-        return partial(
-            CountedSession, steps=_count("steps", steps), calls_per_step=_count("calls_per_step", calls_per_step)
-        )
+        told = replace(told, steps=_count("steps", steps))
+        return partial(CountedSession, told=told, calls_per_step=_count("calls_per_step", calls_per_step))
     if calls_per_step != 1:
         raise ValueError("calls_per_step= needs steps= beside it")
+    if told.boundary is not None and (scheduler is None or pipe is not None):
+        raise ValueError("boundary= is for bare models, beside steps= or scheduler=. Or give it to cache.request")
     if scheduler is None:
         return Session
     check_scheduler(scheduler)
     if pipe is not None and scheduler is not getattr(pipe, "scheduler", None):
         raise ValueError("scheduler= is for a bare model: a pipeline's own is found, so leave it out")
-    return partial(SchedulerSession, find=weakref.ref(scheduler), told=Schedule(0))
+    return _session_on(weakref.ref(scheduler) if can_be_watched(scheduler) else lambda: scheduler, told)
+
+
+def _session_on(find: Callable[[], Any], told: Schedule) -> Callable[[Installation], Session]:
+    """A scheduler that is not like diffusers' own only gives its sigmas."""
+    check_scheduler(find())
+    if can_be_watched(find()):
+        return partial(SchedulerSession, find=find, told=told)
+    return partial(SigmaSession, find=lambda: (sigmas := find().sigmas, read_sigma_lists(sigmas)), told=told)
+
+
+def _told(boundary: Any, guidance: Any = None) -> Schedule:
+    """What a caller says of its requests, beside their steps."""
+    if boundary is not None:
+        is_number = isinstance(boundary, Real) or getattr(boundary, "ndim", None) == 0
+        if not (is_number and 0 <= float(boundary) < math.inf):
+            raise ValueError(f"boundary is {boundary!r}, but must be a sigma or a timestep, such as 0.875 or 875")
+        boundary = float(boundary)
+    scales = {} if guidance is None or isinstance(guidance, bool) else {"guidance_scale": float(guidance)}
+    return Schedule(0, boundary=boundary, guidance=scales, guided=guidance is True or (guidance or 1) > 1)
 
 
 def _count(name: str, value: Any) -> int:

@@ -42,9 +42,7 @@ def attach(obj: object, **handlers: Handler) -> Callable[[], None]:
     """Hook the named methods of `obj`, and return the function that undoes it. Users are counted."""
     with _lock:
         if not hasattr(type(obj), "_unhooked_class"):
-            present = tuple(
-                (name, handler) for name, handler in handlers.items() if name[0] == "_" or hasattr(obj, name)
-            )
+            present = tuple((name, handler) for name, handler in handlers.items() if hasattr(obj, name))
             _set_class(obj, _hooked_class(cast(Any, type(obj)), present))
         _users[obj] = _users.get(obj, 0) + 1
     return functools.partial(_detach, weakref.ref(obj))

@@ -86,7 +86,6 @@ class Stats:
     bytes_held: int = 0
     notes: list[str] = field(default_factory=list)
     note_codes: list[str] = field(default_factory=list)
-    estimated_error: list[float] | None = None
     completed: bool = False
     seconds: float = field(default=0.0, compare=False)
     config: dict[str, Any] = field(default_factory=dict)

@@ -20,6 +20,7 @@ class SyncGroup:
     sequence: dist.ProcessGroup | None = None  # the ranks that split the tokens
     same_input: bool = True  # whether the model's arguments are sure to have one shape on all ranks
     gpu: int = -1  # the index of the model's CUDA device, if it has one
+    guidance: dist.ProcessGroup | None = None  # the ranks that each run another guidance branch
 
     @property
     def logs(self) -> bool:
@@ -44,10 +45,6 @@ class SyncGroup:
             found = {rank: theirs for part in parts for rank, theirs in part.items()}
         return dict(sorted(found.items()))
 
-    def any(self, seen: bool) -> bool:
-        """Whether any rank has seen something in its inputs. Ranks with the same inputs need not ask each other."""
-        return seen if self.same_input else any(self.gather(seen).values())
-
     def require_same(self, facts: Mapping[str, Any]) -> None:
         """Raise on every rank if a fact differs between those that state it."""
         gathered = self.gather(dict(facts))
@@ -59,17 +56,6 @@ class SyncGroup:
                     f"rank {rank} has {textwrap.shorten(str(value), 300)}" for rank, value in values.items()
                 )
                 raise ValueError(f"the ranks disagree on {name}: {seen}. Give every rank the same.")
-
-    def shards_of(self, sample: Tensor) -> tuple["SyncGroup", int]:
-        """The ranks that each hold a part of this latent, and the whole size of one sample of its batch."""
-        if self.sequence is None or self.same_input:
-            return SyncGroup(), sample[0].numel()
-        shards = SyncGroup((self.sequence,), gpu=self.gpu)
-        parts = shards.gather((len(sample), sample[0].numel(), sample[0].flatten()[:16].tolist())).values()
-        batches, sizes, starts = zip(*parts, strict=True)
-        if len(set(batches)) > 1 or all(start == starts[0] for start in starts):  # each rank has all of it
-            return SyncGroup(), sample[0].numel()
-        return shards, sum(sizes)
 
     def localize(self, whole: Tensor, like: Tensor) -> Tensor | None:
         """The part of `whole` that has the shape of `like`: all of it, this rank's shard, or None."""

@@ -54,15 +54,27 @@ class Expert:
 class Call:
     expert: Expert
     step: int
+    stage: int  # 0 at the step's own sigma. Some samplers make further calls within a step
+    part: float  # of the way from the step's sigma to the next
     branch: str
+    arguments: Mapping[str, Any]  # by name
     signature: object  # of its arguments; stored results serve only calls with the same one
     opens_step: bool
     is_new: bool  # whether the step before had no such branch, or gave it other conditioning
     after_change: bool  # whether the step before had other branches or conditioning than the one before that
 
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.expert.name, self.branch
+
 
 Record = Callable[[Call, str, Verdict, int, int], None]
 """Takes a call, its expert's or stack's name, the verdict, the blocks that ran, and those that would have."""
+
+
+def plain_expert(name: str) -> Expert:
+    """For a function or a ControlNet, whose blocks are not looked at. A call counts as one."""
+    return Expert(name, Quirk(), (Stack(name, False, {0: 0}, ""),), frozenset(), (), False, None)
 
 
 def describe(name: str, model: nn.Module, stacks: list[list[nn.Module]], config: DBCacheConfig) -> Expert:

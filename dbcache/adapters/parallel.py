@@ -27,7 +27,13 @@ def find_ranks(models: Sequence[nn.Module], given: Groups, guidance: Groups, gpu
             sequences.append(group)
         others += _weight_groups(model)
     gpu = next((weight.device.index for model in models for weight in model.parameters() if weight.is_cuda), gpu)
-    return SyncGroup(_join(sequences + others, gpu), next(iter(sequences), None), not (given or others), gpu)
+    return SyncGroup(
+        groups=_join(sequences + others, gpu),
+        sequence=next(iter(sequences), None),
+        same_input=not (given or others),
+        gpu=gpu,
+        guidance=next(iter(guidance), None),
+    )
 
 
 def _join(groups: Sequence[dist.ProcessGroup], gpu: int) -> Groups:

@@ -1,13 +1,15 @@
 """Reading requests and steps from a diffusers scheduler."""
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from dbcache.forecast.path import Array
 
 _TIMESTEP_NAMES = ("timestep", "timesteps", "t", "time", "sigma")
 TIME_UNITS = (1, 1000)  # some models take the timestep over 1000
@@ -20,9 +22,11 @@ class Schedule:
     steps: int
     find: Callable[[], Any] = lambda: None  # the scheduler, held weakly: an abandoned request ends when that is dropped
     begin: int = 0  # where the first step lies in the scheduler's timesteps
-    boundary: float | None = None  # the timestep below which the second expert takes over
+    boundary: float | None = None  # the timestep or the sigma below which the second expert takes over
     guidance: Mapping[str, float] = field(default_factory=dict)  # the scales that the caller named
     guided: bool = False  # whether the caller said that there are guidance branches
+    sigmas: tuple[Array, ...] = ()  # for each of the model's outputs, where the caller gave them
+    others: tuple[Callable[[], Any], ...] = ()  # a pipeline's further schedulers, as for audio, held weakly
 
     @property
     def scheduler(self) -> Any:
@@ -36,38 +40,44 @@ class Schedule:
         calls = len(self.scheduler.timesteps)
         return 1 if getattr(self.scheduler, "num_inference_steps", calls) == calls else 2
 
-    def is_before(self, step: int, timestep: Tensor, first: Tensor) -> bool:
-        """Whether a call's timestep is still above that of `step`, as a midpoint's is. `first` is that of step 0."""
-        levels = [*torch.as_tensor(self.scheduler.timesteps)[self.begin :].tolist(), 0]
-        units = [unit for unit in TIME_UNITS if abs(unit * float(first.max()) - levels[0]) <= 0.01 * levels[0]]
-        rounding = levels[step] * torch.finfo(timestep.dtype).eps if timestep.is_floating_point() else 1
-        least = levels[step] + (levels[step - 1] - levels[step]) / 8 + rounding
-        return bool(units) and units[0] * float(timestep.max()) > least
-
-    def position_elsewhere(self, first: Tensor, second: Tensor) -> int | None:
-        """That of a loop's `second` timestep, if it and the `first` are neighbours in a later part of the schedule."""
-        levels, given = torch.as_tensor(self.scheduler.timesteps).tolist(), (float(first.max()), float(second.max()))
-        for unit in TIME_UNITS:
-            errors = [[abs(unit * timestep - level) / (level or 1) for level in levels] for timestep in given]
-            one, other = (each.index(min(each)) for each in errors)
-            if other == one + 1 and max(map(min, errors)) < 0.005 and errors[0][self.begin] > 0.01:
-                return other
-        return None
+    def of_other_outputs(self) -> list["Schedule"]:
+        """Those of the further schedulers that run as many steps."""
+        counts = {find: len(listed(getattr(find(), "timesteps", None))) for find in self.others}
+        return [replace(self, find=find) for find, count in counts.items() if count == len(self.scheduler.timesteps)]
 
     def switch(self) -> int | None:
-        """The second expert's first step, if the pipeline tells."""
-        if self.boundary is None:
+        """The second expert's first step, if a boundary tells."""
+        if self.boundary is None or not (self.sigmas or self.scheduler is not None):
             return None
-        timesteps = self.scheduler.timesteps[self.begin :].tolist()
-        return next((step for step, timestep in enumerate(timesteps) if timestep < self.boundary), self.steps)
+        if self.sigmas:
+            return first_step_below(self.boundary, self.sigmas[0][:-1].tolist())
+        timesteps = listed(self.scheduler.timesteps)
+        return max(first_step_below(self.boundary, timesteps) - self.begin, 0)
+
+
+def first_step_below(boundary: float, levels: Sequence[float]) -> int:
+    """Either may be a sigma, up to 1, or a timestep, which is a thousand times that."""
+    if (boundary > 1) != (max(levels) > 1.01):
+        boundary = boundary / 1000 if boundary > 1 else boundary * 1000
+    return next((step for step, level in enumerate(levels) if level < boundary), len(levels))
+
+
+def can_be_watched(scheduler: Any) -> bool:
+    """Whether it is like diffusers' own: `set_timesteps` begins a request, and `step` ends a step."""
+    is_plain = hasattr(scheduler, "__dict__") and hasattr(scheduler, "__weakref__")
+    return is_plain and all(callable(getattr(type(scheduler), name, None)) for name in ("step", "set_timesteps"))
 
 
 def check_scheduler(scheduler: Any) -> None:
-    if not (hasattr(scheduler, "step") and hasattr(scheduler, "set_timesteps")):
+    if not (can_be_watched(scheduler) or hasattr(scheduler, "sigmas")):
         raise TypeError(
-            f"scheduler= needs a diffusers scheduler, not {type(scheduler).__name__}. Without one, mark the steps: "
-            "`with cache.request(steps=n):` and `cache.step(i)`"
+            f"scheduler= needs a diffusers scheduler or any object that has `sigmas`, not {type(scheduler).__name__}. "
+            "Without one, use `with cache.request(sigmas=sigmas):`"
         )
+
+
+def listed(values: Any) -> list[Any]:
+    return [] if values is None else list(values.tolist() if hasattr(values, "tolist") else values)
 
 
 def read_schedule(scheduler: Any, begin: int | None, pipe: Any, told: Schedule) -> Schedule | None:
@@ -81,7 +91,9 @@ def read_schedule(scheduler: Any, begin: int | None, pipe: Any, told: Schedule) 
     ratio = getattr(getattr(pipe, "config", None), "boundary_ratio", None)
     boundary = ratio * trained if ratio is not None and trained else told.boundary
     steps = len(timesteps) - _lists_its_end(scheduler) - begin
-    return replace(told, steps=steps, find=weakref.ref(scheduler), begin=begin, boundary=boundary)
+    named = (other for name, other in getattr(pipe, "__dict__", {}).items() if name.endswith("_scheduler"))
+    others = tuple(weakref.ref(other) for other in named if can_be_watched(other) and other is not scheduler)
+    return replace(told, steps=steps, find=weakref.ref(scheduler), begin=begin, boundary=boundary, others=others)
 
 
 def _lists_its_end(scheduler: Any) -> bool:
@@ -98,7 +110,10 @@ def timestep_of(arguments: Mapping[str, Any]) -> Tensor | None:
 
 def position_of(scheduler: Any, timestep: Any) -> int | None:
     """Where `timestep` lies in the schedule, if it is a view of it. That takes no wait for the device."""
-    timesteps = getattr(scheduler, "timesteps", None)
+    return position_in(getattr(scheduler, "timesteps", None), timestep)
+
+
+def position_in(timesteps: Any, timestep: Any) -> int | None:
     if not (isinstance(timestep, Tensor) and isinstance(timesteps, Tensor) and timesteps.ndim == 1):
         return None
     if timestep.device != timesteps.device or not timesteps.stride(0) or timesteps.is_meta:

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, count
 from typing import Any
 
@@ -69,8 +69,23 @@ def named_arguments(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[s
 
 
 def latent_of(arguments: Mapping[str, Any]) -> Tensor | None:
-    """The first tensor with more axes than a timestep has."""
-    return next((each for each in arguments.values() if isinstance(each, Tensor) and each.ndim > 1), None)
+    """The first tensor with more axes than a timestep has. Of a list of samples, the first."""
+    values = (each[0] if isinstance(each, list) and each else each for each in arguments.values())
+    return next((each for each in values if isinstance(each, Tensor) and each.ndim > 1), None)
+
+
+def leaves_of(path: str, value: Any) -> Iterator[tuple[str, Tensor | float]]:
+    """The tensors and numbers within an argument, each with where it lies."""
+    if isinstance(value, Tensor | int | float):
+        yield path, value
+    elif isinstance(value := members_of(value), dict | list | tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from leaves_of(f"{path}.{key}", item)
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """It counts a tensor's changes in place. None for one from `inference_mode`, where torch keeps no such count."""
+    return None if tensor.is_inference() else tensor._version
 
 
 def members_of(value: Any) -> Any:

@@ -99,8 +99,8 @@ class BlockCache:
     def on_bypass(self, call: Call) -> None:
         self._step_skips = False
 
-    def forget(self, expert: Expert) -> None:
-        for stack in expert.stacks:
+    def hand_over(self, old: Expert, new: Expert) -> None:
+        for stack in old.stacks:
             self._states.pop(stack.name, None)
 
     def close(self, *, completed: bool) -> None:

@@ -24,8 +24,9 @@ from dbcache.config.findings import Tuning
 from dbcache.engine import routing
 from dbcache.engine.installation import Installation
 from dbcache.engine.target import Target
+from dbcache.forecast.plan import steps_within
 from dbcache.stats import logger
-from dbcache.stepcache.steering import FEWEST_STEPS, computed_steps
+from dbcache.stepcache.planner import FEWEST_STEPS
 from dbcache.stepcache.tape import Tape, recording
 
 MOST_FITTED_CALLS = 16
@@ -73,9 +74,9 @@ def calibrate(
         logger.warning("some calls start from the same noise, which overstates what is found: give each its own seed")
     steps = cases[0].call.steps
     if speedups is None:
-        ladder = [each for each in ladder if computed_steps(steps, each) >= FEWEST_STEPS]
-        ladder = ladder or [each for each in FOR_FEW_STEPS if computed_steps(steps, each) >= FEWEST_STEPS][:1]
-    ladder = list({computed_steps(steps, each): each for each in (sorted(ladder) if floor.limits else ladder)}.values())
+        ladder = [each for each in ladder if steps_within(steps, each) >= FEWEST_STEPS]
+        ladder = ladder or [each for each in FOR_FEW_STEPS if steps_within(steps, each) >= FEWEST_STEPS][:1]
+    ladder = list({steps_within(steps, each): each for each in (sorted(ladder) if floor.limits else ladder)}.values())
     found = _hold(floor, judge, ladder, cases, shop) if floor.limits else _tune(ladder, cases, shop)
     for case in cases:  # not after a missed floor, so that a lower one costs no trial
         case.call.discard()

@@ -20,6 +20,7 @@ from dbcache.stepcache.tape import Tape
 T = TypeVar("T")
 Generate = Callable[[Tape, bool], Any]  # with True, it returns the pictures
 Arrays = dict[str, Any]
+TRIAL_FORMAT = 2  # trials that were stored in another are not resumed
 PROBED_STEPS = 2  # each expert's first
 
 _UNFOLLOWED = (
@@ -50,7 +51,6 @@ class Trial:
     plan: list[int]  # the steps that were first planned
     required: list[int]
     error: Array  # |result - uncached| / |uncached|
-    estimate: Array
     gram: Array  # for `fit_mixes`
     scores: Array  # of the pictures, if this call has a judge
 
@@ -68,7 +68,7 @@ class Call:
         self.prior, self.noise = probe.prior, probe.x[0]
         conditions = dict(shop.agreed(probe.conditions))
         self.profile = Profile(version=VERSION, experts=tuple(shop.experts.items()), **conditions)
-        facts = f"{name}{self.profile.model_dump_json()}{constants.CONSTANTS}"
+        facts = f"{TRIAL_FORMAT}{name}{self.profile.model_dump_json()}{constants.CONSTANTS}"
         self.key = shop.agreed(_digest(facts.encode(), np.stack(probe.x).tobytes()))
         self._x: Array | None = shop.agreed(np.stack(probe.x)) if name is None else None
         self._pictures: Any = None
@@ -129,7 +129,6 @@ class Call:
             "plan": np.array(tape.plan),
             "required": np.array(tape.required, dtype=int),
             "error": np.nan_to_num(error, nan=1e3).clip(1e-7, 1e3),
-            "estimate": np.zeros_like(error) if tape.estimate is None else tape.estimate,
             "gram": gram_of(tape.terms, [uncached[end] - tape.x[end] for end in ends], self.samples),
             "scores": self.judge(self._pictures, pictures) if self.judge and self._shop.ranks.logs else np.zeros(0),
         }

@@ -12,7 +12,7 @@ from dbcache.calibration.shifts import fit_mixes
 from dbcache.calibration.trials import PROBED_STEPS, Call, Case, Trial, Workshop, measured
 from dbcache.config.findings import TERMS, Tuning
 from dbcache.config.profile import MAX_STEPS
-from dbcache.stepcache.steering import computed_steps
+from dbcache.forecast.plan import steps_within
 
 SPEEDUPS = (3.0, 4.0)
 FIRST_WORK, MORE_WORK = 5, 2  # uncached generations for each call: for the first speedup, and for each further one
@@ -46,7 +46,7 @@ class Tuner:
     def trials_for(self, call: Call, *, last_uncached: bool = False) -> float:
         """How many trials the work for one call pays for. The first speedup pays for the uncached runs too."""
         work = MORE_WORK if self._others else FIRST_WORK - 1 - last_uncached - PROBED_STEPS / call.steps
-        return work * call.steps / max(computed_steps(call.steps, self.default.speedup), PROBED_STEPS)
+        return work * call.steps / max(steps_within(call.steps, self.default.speedup), PROBED_STEPS)
 
     def tune(self, fitted: Sequence[Case], unseen: Sequence[Case]) -> Tuning:
         if not fitted:
@@ -89,14 +89,10 @@ class Tuner:
         errors = [measured(unseen, each) for each in challengers]
         index = verdict.winner(errors, default)
         best, error = (self.default, default) if index is None else (challengers[index], errors[index])
-        # The cases that have run it may be over, so no other is asked.
-        fitted = [case for case in self._cases if best in case.call.trials and case not in unseen]
-        pairs = [(measured(each, best), measured(each, best, "estimate")) for each in (fitted, unseen) if each]
         found = {
             "samples": len(default),
             "gain": round(float(verdict.gains(error, default).mean()), 2),
             "worst_gain": round(float(verdict.gains(error.max(), default.max())), 2),
-            "error_scale": verdict.error_scale(*pairs) if fitted else None,
         }
         return best.model_copy(update=found)
 

@@ -10,7 +10,6 @@ from dbcache.forecast.path import Array
 LEAST_GAIN = 0.3  # dB. It is also the loss that a winner is unlikely to exceed
 USUAL_SPREAD = 3.0  # of gains between samples, in dB. It counts as one more sample, since a few may agree by chance
 SURE = 2.0  # standard errors. A spread from a few samples is itself unsure, and two challengers have a chance each
-FEWEST_TO_ESTIMATE = 8
 
 
 def gains(error: Array, default: Array) -> Array:
@@ -35,14 +34,3 @@ def winner(errors: Sequence[Array], default: Array) -> int | None:
 
     winning = [index for index, error in enumerate(errors) if len(error) >= FEWEST_TO_CHOOSE and wins(error)]
     return max(winning, key=lambda index: merit(errors[index], default), default=None)
-
-
-def error_scale(fitted: tuple[Array, Array], unseen: tuple[Array, Array]) -> float | None:
-    """From true errors and estimates: the factor between them, if it is right within 2 for 80% of unseen samples."""
-    if len(unseen[0]) < FEWEST_TO_ESTIMATE or not all((estimate > 0).all() for _, estimate in (fitted, unseen)):
-        return None
-    scale = float(np.median(fitted[0] / fitted[1]))
-    off = np.abs(np.log2(unseen[0] / (scale * unseen[1])))
-    # 80% of normal values lie within 1.28 of their root mean square, which is itself unsure.
-    bound = 1.28 * np.sqrt(np.mean(off**2)) * (1 + SURE / np.sqrt(2 * len(off)))
-    return scale if bound <= 1 and np.mean(off <= 1) >= 0.8 else None

@@ -43,6 +43,8 @@ def _describe_mask(config: DBCacheConfig, steps: int) -> str:
     if config.plan is not None:
         digits = "".join("01"[flag] for flag in fit_mask(config.plan, steps, name="plan"))
         return f"Plan for {steps} steps: {digits.count('1')} compute (1), and the others are skipped (0).\n{digits}"
+    if config.computed_steps is not None:
+        return f"No mask: {min(config.computed_steps, steps)} of {steps} steps compute, planned as a request starts."
     if config.speedup is not None and steps <= config.min_steps:
         return f"All {steps} steps compute, since min_steps is {config.min_steps}. To skip some, set DBCACHE_SPEEDUP."
     if config.speedup is not None:

@@ -41,6 +41,7 @@ Positive = Annotated[int, Field(ge=1, description="a whole number, 1 or more"), 
 Limit = Annotated[int | None, Field(ge=0, description="a whole number, 0 or more, or none or -1"), _NO_LIMIT, _NUMBER]
 Threshold = Annotated[float, Field(ge=0, description="a finite number, 0 or more"), _NUMBER]
 Speedup = Annotated[float | None, Field(ge=1, description="a finite number, 1 or more, or none"), _NUMBER]
+StepCount = Annotated[int | None, Field(ge=1, description="a whole number, 1 or more, or none"), _NUMBER]
 Switch = Annotated[bool, Field(description="true or false (also yes/no, on/off, 1/0)")]
 Mask = Annotated[Annotated[str, BeforeValidator(parse_mask)] | None, Field(description=_MASKS)]
 Policy = Annotated[Literal["dynamic", "static"], Field(description="dynamic or static"), _LOWER]
@@ -77,6 +78,7 @@ class Fields(RuleFields):
 
     secondary: Mapping[str, Any] | None = None
     speedup: Speedup = None
+    computed_steps: StepCount = None
     min_steps: Count = 0
     plan: Mask = None
     profile: Saved = None

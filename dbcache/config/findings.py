@@ -29,7 +29,7 @@ class Tuning(Record):
     samples: int = Field(default=0, ge=0)  # those that checked it, which the fit did not see
     gain: float = 0  # in dB over the default, in their mean
     worst_gain: float = 0  # between the worst of them with it, and the worst without
-    error_scale: float | None = Field(default=None, gt=0)  # of the estimated error, if that proved near the truth
+    error_scale: float | None = Field(default=None, gt=0)  # older profiles have one. It is kept, but not read
 
     @property
     def steps(self) -> list[int]:

@@ -11,12 +11,12 @@ from typing_extensions import Self
 from dbcache.config.fields import RULE, SECONDARY, Fields, Setting, Settings, unquote
 from dbcache.config.files import read_environment, read_file
 from dbcache.config.keys import read_keys
-from dbcache.config.rules import FOR_THRESHOLD, MILD, STEP_CACHE, check_together, rule_of, threshold_settings
+from dbcache.config.rules import BUDGETS, FOR_THRESHOLD, MILD, STEP_CACHE, check_together, rule_of, threshold_settings
 from dbcache.config.variables import switched_off, variable_for
 
 
 class DBCacheConfig(Fields):
-    """Either a `speedup` to reach, or the settings of the threshold rule. With neither, a mild speedup.
+    """A `speedup`, a number of `computed_steps`, or the threshold rule's settings. With none, a mild speedup.
 
         DBCacheConfig(speedup=3)
         DBCacheConfig(threshold=0.24, mask="medium", secondary={"warmup": 2})
@@ -46,7 +46,8 @@ class DBCacheConfig(Fields):
         new, kept = read_keys(changes, fill_defaults=False), self._settings()
         dropped = [name for name in kept if name.startswith(SECONDARY) and "secondary" in changes]
         if (rule := rule_of(new)) in STEP_CACHE:
-            stays = ["warmup", "min_steps"] if self.speedup and rule == "speedup" else []
+            stays = ["warmup"] if self.has_budget and rule in BUDGETS else []
+            stays += ["min_steps"] if self.speedup and rule == "speedup" else []
             dropped += [name for name in (*threshold_settings(kept), *STEP_CACHE, "min_steps") if name not in stays]
         elif rule == "floor":
             dropped += [*threshold_settings(kept), FOR_THRESHOLD, "payback"]
@@ -65,13 +66,18 @@ class DBCacheConfig(Fields):
 
     @property
     def skips_steps(self) -> bool:
-        """Whether whole steps are skipped, by `speedup` or `plan`. If not, the threshold rule skips blocks."""
-        return self.speedup is not None or self.plan is not None
+        """Whether whole steps are skipped, by a budget or a `plan`. If not, the threshold rule skips blocks."""
+        return self.has_budget or self.plan is not None
+
+    @property
+    def has_budget(self) -> bool:
+        """Whether dbcache plans the steps, for a `speedup` or `computed_steps`."""
+        return self.speedup is not None or self.computed_steps is not None
 
     @property
     def forced_steps(self) -> int:
-        """A `warmup` that was given beside `speedup`. Its default is the threshold rule's alone."""
-        return self.warmup if self.speedup is not None and "warmup" in self.model_fields_set else 0
+        """A `warmup` that was given beside a budget. Its default is the threshold rule's alone."""
+        return self.warmup if self.has_budget and "warmup" in self.model_fields_set else 0
 
     @property
     def secondary_has_mask(self) -> bool:
@@ -127,10 +133,10 @@ class DBCacheConfig(Fields):
     def _dump(self, dump: Callable[[Self], dict[str, Any]], info: SerializationInfo) -> dict[str, Any]:
         """Beside a speedup the threshold rule's defaults mean nothing, and would not load again."""
         unused = [name for name in RULE if self.skips_steps and not (name == "warmup" and self.forced_steps)]
-        unused += [name for name in ("plan", "min_steps") if not getattr(self, name)]
+        unused += [name for name in ("plan", "computed_steps", "min_steps") if not getattr(self, name)]
         values = dump(self)
         if (info.exclude_defaults or info.exclude_unset) and (self.rule or not self.min_steps):
-            name = "plan" if self.plan else "speedup" if self.speedup else "threshold"
+            name = next((name for name in STEP_CACHE if getattr(self, name)), "threshold")
             values.setdefault(name, getattr(self, name))  # or it would load as the default rule
         unused += ["speedup", "payback"] if self.rule == "floor" else []
         return {name: value for name, value in values.items() if name not in unused}
@@ -140,7 +146,7 @@ class DBCacheConfig(Fields):
         return isinstance(other, DBCacheConfig) and self.model_dump() == other.model_dump()
 
     def __hash__(self) -> int:
-        return hash((self.speedup, self.plan, self.threshold))
+        return hash((self.speedup, self.computed_steps, self.plan, self.threshold))
 
 
 def given_config(config: DBCacheConfig | Mapping[str, Any] | None, settings: Mapping[str, Any]) -> DBCacheConfig:
@@ -156,10 +162,10 @@ def unless_switched_off(config: DBCacheConfig) -> DBCacheConfig:
 
 
 def overridden(config: DBCacheConfig, changes: Mapping[str, Any]) -> DBCacheConfig:
-    """As `replace`, but only what is named changes: within `secondary` too, and a `warmup` beside `speedup`."""
+    """As `replace`, but only what is named changes: within `secondary` too, and a `warmup` beside a budget."""
     new = read_keys(changes, fill_defaults=False)
-    if config.speedup and config.rule and threshold_settings(new) == ["warmup"] and not new.keys() & STEP_CACHE:
-        changes = {"speedup": config.speedup, **changes}
+    if config.has_budget and config.rule and threshold_settings(new) == ["warmup"] and not new.keys() & STEP_CACHE:
+        changes = {**{name: getattr(config, name) for name in BUDGETS if getattr(config, name)}, **changes}
     if config.secondary and changes.get("secondary") is not None:
         named = _nest({name: setting.value for name, setting in new.items()}).get("secondary", {})
         changes = {**changes, "secondary": {**config.secondary, **named}}

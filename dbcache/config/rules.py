@@ -2,14 +2,15 @@
 
 from dbcache.config.fields import RULE, SECONDARY, Settings
 
-STEP_CACHE = ("speedup", "plan")  # either asks for whole steps to be skipped, in place of the threshold rule
+BUDGETS = ("speedup", "computed_steps")  # under either, dbcache plans the steps
+STEP_CACHE = (*BUDGETS, "plan")  # each asks for whole steps to be skipped, in place of the threshold rule
 MILD = {"speedup": 2.0, "min_steps": 12}  # where no rule is chosen. Distilled models take fewer steps, and run in full
 # Among the settings, it says that they are meant for the threshold rule, though they may name none of its fields.
 FOR_THRESHOLD = "cache_type"
 
 
 def rule_of(settings: Settings) -> str | None:
-    """One of "speedup", "plan", "threshold", and "floor" for a profile that holds one. None for the mild default."""
+    """One of `STEP_CACHE`, "threshold", or "floor" for a profile that holds one. None for the mild default."""
     values = {name: setting.value for name, setting in settings.items()}
     if chosen := [name for name in STEP_CACHE if values.get(name)]:
         return chosen[0]
@@ -30,19 +31,19 @@ def threshold_settings(settings: Settings) -> list[str]:
 def check_together(settings: Settings) -> None:
     values, rule = {name: setting.value for name, setting in settings.items()}, rule_of(settings)
     clashes = [name for name in STEP_CACHE if values.get(name) and name != rule]
-    clashes += [name for name in threshold_settings(settings) if (name, rule) != ("warmup", "speedup")]
+    clashes += [name for name in threshold_settings(settings) if not (name == "warmup" and rule in BUDGETS)]
     if rule in STEP_CACHE and clashes:
         raise ValueError(
             f"{settings[rule].origin} cannot be combined with "
-            f"{', '.join(settings[name].origin for name in clashes)}. Choose one way: a speedup plans the steps "
-            "itself, for a known latency; a plan pins them; the threshold rule and masks decide as you tune them"
+            f"{', '.join(settings[name].origin for name in clashes)}. Choose one way: a speedup or computed_steps "
+            "plans the steps, for a known latency; a plan pins them; the threshold rule and masks decide as you tune them"
         )
     if values.get("profile") and rule in ("threshold", None):
         raise ValueError(
             f"{settings['profile'].origin} needs a speedup beside it, such as speedup=3. Only a profile that was "
             "calibrated with a floor stands alone, and the threshold rule takes none"
         )
-    if values.get("min_steps") and rule in ("plan", "threshold"):
+    if values.get("min_steps") and rule in ("computed_steps", "plan", "threshold"):
         raise ValueError(f"{settings['min_steps'].origin} limits a speedup: give one beside it, or remove it")
     for expert in ("", SECONDARY):
         own = {name: values.get(expert + name, values.get(name)) for name in RULE}

@@ -2,7 +2,7 @@
 
 import re
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dbcache.adapters.distributed import local
-from dbcache.adapters.tensors import latent_of, members_of
+from dbcache.adapters.tensors import latent_of, leaves_of, version_of
 from dbcache.engine.trail import Mark
 
 _LONGEST_CYCLE = 4  # of prompts that take turns
@@ -22,13 +22,16 @@ class Fingerprint:
     """Knows a tensor again without keeping it alive: by identity, or else by its rows' and columns' sums."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._tensor, self._version = weakref.ref(tensor), _version(tensor)
+        self._tensor = weakref.ref(tensor)
+        self._version = version_of(tensor)
         values = local(tensor).detach()
         values = (torch.view_as_real(values.resolve_conj()) if values.is_complex() else values)[None, None]
         self.sums = torch.cat([values.sum(axis, dtype=torch.float32).flatten() for axis in (-1, -2)])
 
-    def is_of(self, tensor: Tensor) -> bool:
-        return self._tensor() is tensor and self._version == _version(tensor)
+    def is_of(self, tensor: Tensor, *, surely: bool) -> bool:
+        """Under `inference_mode`, only the values tell `surely` whether a tensor was overwritten."""
+        is_same = self._tensor() is tensor and self._version == version_of(tensor)
+        return is_same and not (surely and self._version is None)
 
 
 @dataclass
@@ -51,6 +54,7 @@ class Branches:
         self._known: dict[tuple[str, str | None], dict[str, Branch]] = {}  # by expert and the pipeline's label
         self._before, self._now = set[tuple[str, str]](), set[tuple[str, str]]()  # each branch's expert and name
         self._edited = self._had_changed = False
+        self._first: tuple[str | None, Branch] | None = None  # the step's first call: its label, and its branch
 
     @property
     def changed(self) -> bool:
@@ -60,17 +64,31 @@ class Branches:
         """Returns whether the step that ends had changed."""
         self._had_changed = self.changed
         self._before, self._now, self._edited = self._now, set(), False
+        self._first = None
         return self._had_changed
 
+    def repeats_first(self, label: str | None, arguments: Mapping[str, Any]) -> bool:
+        """Whether a call has the conditioning of the step's first."""
+        if self._first is None or self._first[0] != label:
+            return False
+        first = self._first[1]
+        found = ((path, value) for path, value in _conditioning(arguments, ()) if path in first.inputs)
+        return not _compare({path: _mark(value, path, [first], self._watches) for path, value in found}, first.inputs)[
+            0
+        ]
+
     def identify(
-        self, expert: str, label: str | None, arguments: Mapping[str, Any], signature: object
+        self, expert: str, label: str | None, arguments: Mapping[str, Any], signature: object, ignored: Sequence[Tensor]
     ) -> tuple[str, bool]:
-        """The call's branch, and whether that is new or has other conditioning than in the step before."""
+        """The call's branch, and whether that is new or has other conditioning than in the step before.
+
+        The `ignored` tensors are no conditioning.
+        """
         known = self._known.setdefault((expert, label), {})
         free = [branch for branch in known.values() if (expert, branch.name) not in self._now]
         free.sort(key=lambda branch: (branch.signature != signature, (expert, branch.name) not in self._before))
         latent = latent_of(arguments)
-        inputs = {path: _mark(value, path, free) for path, value in _conditioning(arguments, latent)}
+        inputs = {path: _mark(value, path, free, self._watches) for path, value in _conditioning(arguments, ignored)}
         alike = [branch for branch in free if branch.signature == signature]
         new = Branch(free[0].name if free else _unused_name(label, known), signature, inputs, _shared(latent, known))
         edited, doubtful = not alike, False
@@ -80,8 +98,10 @@ class Branches:
             old, doubtful = _by_latent(new.latent, tied), len(tied) > 1 and self._had_changed
             new.name, new.earlier = old.name, [*old.earlier, old.inputs][-_LONGEST_CYCLE + 1 :]
             new.varying = new.differed if old.differed is None else new.differed & old.differed
-            edited = switched or not new.differed <= old.varying or _returns(new, old.earlier)
+            # A fade is a change where it starts and where it ends.
+            edited = switched or new.differed != old.varying & new.inputs.keys() or _returns(new, old.earlier)
         known[new.name] = new
+        self._first = self._first or (label, new)
         self._now.add((expert, new.name))
         self._edited |= edited
         return new.name, edited or doubtful or (expert, new.name) not in self._before
@@ -127,35 +147,23 @@ def _compare(now: Mapping[str, Any], then: Mapping[str, Any]) -> tuple[set[str],
     return set(other) - equal, any(switched for _, switched in answers)
 
 
-def _mark(value: Tensor | float, path: str, branches: list[Branch]) -> Fingerprint | float:
+def _mark(value: Tensor | float, path: str, branches: list[Branch], surely: bool) -> Fingerprint | float:
     if not isinstance(value, Tensor):
         return value
     earlier = (branch.inputs.get(path) for branch in branches)
-    same = (each for each in earlier if isinstance(each, Fingerprint) and each.is_of(value))
+    same = (each for each in earlier if isinstance(each, Fingerprint) and each.is_of(value, surely=surely))
     return next(same, None) or Fingerprint(value)
 
 
-def _conditioning(arguments: Mapping[str, Any], latent: Tensor | None) -> Iterator[tuple[str, Tensor | float]]:
-    """All tensors and numbers but the latent and the time."""
+def _conditioning(arguments: Mapping[str, Any], ignored: Sequence[Tensor]) -> Iterator[tuple[str, Tensor | float]]:
+    """All tensors and numbers but the latent, the time, and the `ignored` ones."""
+    left_out = {id(tensor) for tensor in (latent_of(arguments), *ignored)}
     first = next(iter(arguments), None)
     for name, value in arguments.items():
-        if name != first and value is not latent and not _NEW_AT_EACH_STEP.search(name):
-            yield from _leaves(name, value)
-
-
-def _leaves(path: str, value: Any) -> Iterator[tuple[str, Tensor | float]]:
-    if isinstance(value, Tensor | int | float):
-        yield path, value
-    elif isinstance(value := members_of(value), dict | list | tuple):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _leaves(f"{path}.{key}", item)
+        if name != first and not _NEW_AT_EACH_STEP.search(name):
+            yield from ((path, leaf) for path, leaf in leaves_of(name, value) if id(leaf) not in left_out)
 
 
 def _unused_name(label: str | None, known: Mapping[str, Branch]) -> str:
     names = (str(n) if label is None else f"{label}.{n}" if n else label for n in count())
     return next(name for name in names if name not in known)
-
-
-def _version(tensor: Tensor) -> int:
-    """It counts the changes in place. Under `inference_mode` torch keeps no such count."""
-    return 0 if tensor.is_inference() else tensor._version

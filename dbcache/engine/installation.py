@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 
 from dbcache import hooks
 from dbcache.adapters.schedulers import Schedule
+from dbcache.adapters.timesteps import TimestepReader
 from dbcache.config import DBCacheConfig
 from dbcache.config.model import overridden, plain_values, unless_switched_off
 from dbcache.engine.request import Request
@@ -52,11 +53,20 @@ class Installation:
         _stats.set(WeakKeyDictionary({**_stats.get({}), self: stats}))
         return stats
 
-    def open_request(self, schedule: Schedule, *, standing: bool) -> Request | None:
+    def open_request(self, schedule: Schedule, timesteps: TimestepReader, *, standing: bool) -> Request | None:
         """None for a single step, which is a server's warm-up and leaves no trace."""
         config = self.config_in_force()
         experts, ranks = self.target.describe_on_all_ranks(config), self.target.ranks(config)
         if schedule.steps <= 1:
             ranks.require_same({"the number of steps": schedule.steps, "an error": None})
             return None
-        return Request(config, schedule, experts, ranks, self.target.valid_tokens(config), standing=standing)
+        return Request(
+            config,
+            schedule,
+            experts,
+            ranks=ranks,
+            valid_tokens=self.target.valid_tokens(config),
+            timesteps=timesteps,
+            tape=recording.get(),
+            standing=standing,
+        )

@@ -1,6 +1,5 @@
 """The hooks on pipelines, models and schedulers. They hold no state: each finds its session by `_sessions_of`."""
 
-import copy
 import functools
 import threading
 import weakref
@@ -67,7 +66,7 @@ def uninstall(installation: Installation) -> None:
 @contextmanager
 def scope(session: Session) -> Iterator[None]:
     """Route the caller's model calls to a new session. Its hooks last no longer than the block."""
-    session.models = tuple(session.installation.target.models().values())
+    session.models = (*session.installation.target.models().values(), *session.installation.target.controlnets())
     session.enter()
     try:
         for model in session.models:
@@ -87,10 +86,7 @@ def pipeline_call(installation: Installation, guidance: dict[str, float]) -> Ite
         yield
         return
     told = Schedule(0, guidance=guidance)  # the scheduler tells the steps later
-    with scope(session := SchedulerSession(installation, lambda: getattr(pipe, "scheduler", None), told, pipe)):
-        for name, other in vars(pipe).items():
-            if name.endswith("_scheduler") and hasattr(other, "step") and other is not session.scheduler:
-                _watch_follower(session, other)
+    with scope(SchedulerSession(installation, lambda: getattr(pipe, "scheduler", None), told, pipe)):
         target.describe_on_all_ranks(installation.config_in_force())  # refuse before the text is encoded
         yield
 
@@ -148,14 +144,6 @@ def _watch(session: Session, scheduler: Any) -> None:
         session.hooks.callback(hooks.attach(scheduler, **_SCHEDULER_HOOKS))
 
 
-def _watch_follower(session: SchedulerSession, scheduler: Any) -> None:
-    """A second scheduler of the same loop, for audio or for a part of the frames, is corrected as the first is."""
-    config = session.installation.config_in_force()
-    if config.skips_steps or config.payback:
-        session.followers[scheduler] = None
-        _watch(session, scheduler)
-
-
 def _call_pipeline(method: Method, pipe: Any, args: Args, kwargs: Kwargs) -> Any:
     if (installation := installation_of(pipe)) is None:
         return method(*args, **kwargs)
@@ -201,26 +189,16 @@ def _set_timesteps(method: Method, scheduler: Any, args: Args, kwargs: Kwargs) -
         if session.models and session.scheduler is scheduler:
             session.restart()
         elif not session.models and session.installation.target.keys:  # the next loop is this caller's
-            _stand(SchedulerSession(session.installation, session.find, Schedule(0)))
+            _stand(SchedulerSession(session.installation, session.find, session.told))
     return method(*args, **kwargs)
 
 
 def _step_scheduler(method: Method, scheduler: Any, args: Args, kwargs: Kwargs) -> Any:
     for session in reversed(_clocked_by(scheduler)):
-        method = functools.partial(session.on_scheduler_step, scheduler, method)
+        method = functools.partial(session.on_scheduler_step, method)
     return method(*args, **kwargs)
-
-
-def _copy_scheduler(method: Method, scheduler: Any, args: Args, kwargs: Kwargs) -> Any:
-    (memo,) = args
-    twin = memo[id(scheduler)] = copy.copy(scheduler)
-    vars(twin).update(copy.deepcopy(vars(twin), memo))
-    for session in _clocked_by(scheduler):
-        if session.models and session.scheduler is scheduler:
-            _watch_follower(session, twin)
-    return twin
 
 
 _PIPELINE_HOOKS: dict[str, hooks.Handler] = {"__call__": _call_pipeline}
 _MODEL_HOOKS: dict[str, hooks.Handler] = {"__call__": _call_model, "cache_context": _name_branch}
-_SCHEDULER_HOOKS = {"step": _step_scheduler, "set_timesteps": _set_timesteps, "__deepcopy__": _copy_scheduler}
+_SCHEDULER_HOOKS = {"step": _step_scheduler, "set_timesteps": _set_timesteps}

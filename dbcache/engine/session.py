@@ -8,19 +8,31 @@ from typing import Any
 from torch import nn
 
 from dbcache.adapters.schedulers import Schedule
+from dbcache.adapters.timesteps import Position, TimestepReader
+from dbcache.engine.callers import Generator
 from dbcache.engine.installation import Installation
 from dbcache.engine.request import Clock, ModelCall, Request
 from dbcache.stats import Stats, logger
 
 _NO_STEPS = (
     "the model computes in full, because nothing tells dbcache its steps. Pass the scheduler that the loop uses to "
-    "enable_cache or cache.request as scheduler=, or use `with cache.request(steps=n):` and `cache.step(i)`"
+    "enable_cache or cache.request as scheduler=, or put the loop in `with cache.request(sigmas=sigmas):`"
 )
 _entered = ContextVar[tuple[weakref.ref["Session"], ...]]("dbcache_sessions", default=())
 
 
 def callers_sessions() -> list["Session"]:
-    """The open ones that this thread or asyncio task has entered, the latest first."""
+    """The open ones that this thread or asyncio task has entered, the latest first.
+
+    Generators share their thread's context, so a session that waits in one is left out, or else comes last.
+    """
+    waiting = {each: each.generator is not None and each.generator.is_suspended for each in _open_sessions()}
+    return sorted(
+        (each for each in waiting if not (waiting[each] and each.calls_from_generator)), key=waiting.__getitem__
+    )
+
+
+def _open_sessions() -> list["Session"]:
     return [session for each in _entered.get() if (session := each()) is not None and session.is_open]
 
 
@@ -35,6 +47,9 @@ class Session:
         self.installation, self.is_open = installation, True
         self.models: tuple[nn.Module, ...] = ()  # of a scoped session
         self.request: Request | None = None
+        self.timesteps = TimestepReader()
+        self.generator: Generator | None = None  # that holds a scoped session's block
+        self.calls_from_generator = False  # whether it calls the model itself, and does not just mark the steps
         self.hooks = ExitStack()  # those that last no longer than the session
         self._model_was_called, self._stray_calls = False, 0
         self._unreported: Stats | None = None
@@ -48,7 +63,7 @@ class Session:
         return any(obj is model for model in self.models)
 
     def enter(self) -> None:
-        _entered.set(tuple(map(weakref.ref, dict.fromkeys([self, *callers_sessions()]))))
+        _entered.set(tuple(map(weakref.ref, dict.fromkeys([self, *_open_sessions()]))))
 
     def begin(self, schedule: Schedule | None) -> None:
         self.end()
@@ -56,7 +71,7 @@ class Session:
             return
         self._report()
         try:
-            self.request = self.installation.open_request(schedule, standing=not self.models)
+            self.request = self.installation.open_request(schedule, self.timesteps, standing=not self.models)
         except Exception:
             self._unreported = self.installation.publish(None)
             self.end()
@@ -65,9 +80,10 @@ class Session:
             self._unreported = self.installation.publish(self.request.stats)
             self.enter()
 
-    def move_to(self, step: int) -> None:
+    def move_to(self, position: Position) -> None:
         if self.request is not None:
-            self.request.clock = Clock(step)
+            step, part = position
+            self.request.clock = Clock(step, self.request.clock.stage + 1 if part else 0, part)
             if step >= self.request.schedule.steps:
                 self.end()
 
@@ -84,12 +100,17 @@ class Session:
         if failed:
             self._unreported = self.installation.publish(self._unreported)
             self._unreported.completed = False
+        elif self.generator is not None and self._unreported is not None:  # another may have begun meanwhile
+            self.installation.publish(self._unreported)
         self._report()
         self.is_open = False
+        self.generator = None
         self.hooks.close()
 
     def on_model_call(self, call: ModelCall) -> Any:
         self._model_was_called = True
+        if self.generator is not None and not self.generator.is_suspended:
+            self.calls_from_generator = True
         if self.request is None:
             self.count_stray_call()
             return call.run()

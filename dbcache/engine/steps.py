@@ -1,20 +1,22 @@
-"""The three kinds of session, by what tells them their steps: marks, a count of calls, or a scheduler."""
+"""The kinds of session, by what tells them their steps: marks, a list of sigmas, a count of calls, or a scheduler."""
 
 import operator
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from dbcache.adapters import schedulers
 from dbcache.adapters.schedulers import Schedule
+from dbcache.adapters.tensors import version_of
+from dbcache.adapters.timesteps import THOUSAND, Position, Timestep, TimestepClock, TimestepReader, start_of
 from dbcache.engine.installation import Installation
 from dbcache.engine.request import ModelCall, Request
 from dbcache.engine.session import Session
+from dbcache.forecast.path import Array
 from dbcache.hooks import Method
-from dbcache.stats import logger
-from dbcache.stepcache.corrector import Corrector
+from dbcache.stats import Note, logger
 
 _NOT_CALLED = (
     "a whole loop ran, but dbcache saw no call of the model. Call the enabled object itself: after torch.compile, "
@@ -28,11 +30,12 @@ class MarkedSession(Session):
 
     def mark(self, index: int) -> None:
         if request := self.request:
-            step, steps = request.clock.step, request.schedule.steps
+            step = request.clock.step
+            steps = request.schedule.steps
             if not step <= operator.index(index) < steps:
                 raise ValueError(f"step is {index}, but must be from {step} to {steps - 1}")
             if index != step:  # marking a step again must not restart its branches
-                self.move_to(int(index))
+                self.move_to(Position(int(index)))
 
     def close(self, *, failed: bool = False) -> None:
         if self.request and not (failed or self._model_was_called):
@@ -40,94 +43,186 @@ class MarkedSession(Session):
         super().close(failed=failed)
 
 
+class TimedSession(Session):
+    """Its loop may take steps of its own, which only the model's timestep tells."""
+
+    def __init__(self, installation: Installation) -> None:
+        super().__init__(installation)
+        self._clock: TimestepClock | None = None
+        self._calls_before = 0  # in the step before
+
+    def _advance(self, request: Request, clock: TimestepClock, call: ModelCall, timestep: Timestep) -> None:
+        position = clock.advance(timestep, request.clock.step, lambda: request.repeats_first_call(call))
+        if position is not None:
+            self._calls_before = request.clock.calls.total()
+            self.move_to(position)
+
+    def _end_after_last_call(self) -> None:
+        """Nothing else would end a standing request."""
+        if (request := self.request) is not None and not self.models:
+            is_last_step = request.clock.step == request.schedule.steps - 1
+            if is_last_step and request.clock.calls.total() == self._calls_before:
+                self.end()
+
+
+class SigmaSession(TimedSession, MarkedSession):
+    """The caller gives sigmas. The model's timestep tells the steps, until one is marked."""
+
+    def __init__(
+        self, installation: Installation, find: Callable[[], tuple[Any, tuple[Array, ...]]], told: Schedule
+    ) -> None:
+        """`find` gives the sigmas as the caller has them, and as lists for each output."""
+        super().__init__(installation)
+        self._find = find
+        self._told = told
+        self._is_marked = False
+
+    def mark(self, index: int) -> None:
+        if not (self._is_marked or self.request):
+            self._begin_at(None)
+        self._is_marked = True
+        super().mark(index)
+
+    def on_model_call(self, call: ModelCall) -> Any:
+        if self._is_marked:
+            return super().on_model_call(call)
+        if self.request is not None and self._clock is not None and call.timestep is not None:
+            timestep = self.timesteps.read(call.timestep)
+            if self._clock.starts_again(timestep):
+                self.end()
+            else:
+                self._advance(self.request, self._clock, call, timestep)
+        if self.request is None:
+            self._begin_at(call.timestep)
+        output = super().on_model_call(call)
+        self._end_after_last_call()
+        return output
+
+    def close(self, *, failed: bool = False) -> None:
+        if self.models and not (self.request or failed or self._model_was_called):
+            logger.warning(_NOT_CALLED)
+        super().close(failed=failed)
+
+    def _begin_at(self, given: Tensor | None) -> None:
+        tensor, lists = self._find()
+        levels = lists[0].tolist()
+        self.timesteps.know(tensor, levels)
+        timestep = None if given is None else self.timesteps.read(given)
+        start = 0 if timestep is None else start_of(timestep, levels)
+        self._clock = None if timestep is None else TimestepClock(levels[start:], timestep)
+        self._calls_before = 0
+        self.begin(replace(self._told, steps=len(levels) - 1 - start, sigmas=tuple(each[start:] for each in lists)))
+
+
 class CountedSession(Session):
     """Nothing but the calls is seen: a fixed number make a step, and a fixed number of steps make a request."""
 
-    def __init__(self, installation: Installation, steps: int, calls_per_step: int) -> None:
+    def __init__(self, installation: Installation, told: Schedule, calls_per_step: int) -> None:
         super().__init__(installation)
-        self._steps, self._calls_per_step = steps, calls_per_step
-        self._first: Tensor | None = None  # the request's first timestep
-        self._at_first = self._returned = True  # whether the latest call had that, and whether it returned
+        self._told = told
+        self._calls_per_step = calls_per_step
+        self._first: Timestep | None = None  # the request's
+        self._last: Timestep | None = None
+        self._returned = True  # whether the latest call did
 
     def on_model_call(self, call: ModelCall) -> Any:
+        is_readable = call.timestep is not None and not call.timestep.is_meta
+        timestep = self.timesteps.read(call.timestep) if call.timestep is not None and is_readable else None
+        starts_again = timestep == self._first != self._last
+        if self.request is not None and self._returned and timestep is not None:
+            self._check_count(self.request, timestep, starts_again=starts_again)
         # A call that failed, or a return to the first timestep, means that the last request was abandoned.
-        was_at_first, self._at_first = self._at_first, _same(self._first, call.timestep)
-        if self.request is None or not self._returned or (self._at_first and not was_at_first):
-            self._first, self._at_first = None if call.timestep is None else call.timestep.max(), True
-            self.begin(Schedule(self._steps))
-        self._returned, self._stray_calls = False, 0  # a one-step request is not opened, but no call is stray
+        if self.request is None or not self._returned or starts_again:
+            self._first = timestep
+            self.begin(self._told)
+        self._last = timestep
+        self._returned = False
+        self._stray_calls = 0  # a one-step request is not opened, but no call is stray
         output = super().on_model_call(call)
         self._returned = True
         if self.request and (clock := self.request.clock).calls.total() + clock.writes >= self._calls_per_step:
-            self.move_to(clock.step + 1)
+            self.move_to(Position(clock.step + 1))
         return output
 
+    def _check_count(self, request: Request, timestep: Timestep, *, starts_again: bool) -> None:
+        """The step cache's plan and forecast rest on the counts, so they are checked against the timesteps."""
+        clock = request.clock
+        given = f"calls_per_step={self._calls_per_step}"
+        advice = "Pass the number of model calls that each step makes"
+        if starts_again and request.skips_steps:
+            text = f"the loop began again after {clock.step} of steps={self._told.steps}. Unless it was cancelled"
+            request.note(Note("steps_miscounted", f"{text}, pass steps={clock.step}"))
+        elif clock.calls and timestep != self._last:
+            request.cannot_follow(f"the timestep changed within a step of {given}. {advice}")
+        elif not clock.calls and timestep == self._last and not self._may_round_alike(timestep, clock.step):
+            request.cannot_follow(f"the timestep stayed the same after a step of {given}. {advice}")
 
-class SchedulerSession(Session):
+    def _may_round_alike(self, timestep: Timestep, step: int) -> bool:
+        """A shifted schedule's early steps are as little as a twelfth of the mean one."""
+        mean_step = max(timestep.highest, 1) / self._told.steps
+        return step < 0.6 * self._told.steps and timestep.rounding >= mean_step / 12
+
+
+class SchedulerSession(TimedSession):
     """New timesteps begin a request, and `scheduler.step` ends a step. Guidance and Heun change no count here."""
 
     def __init__(self, installation: Installation, find: Callable[[], Any], told: Schedule, pipe: Any = None) -> None:
         """`told` has what the caller said of its requests, which no scheduler shows."""
         super().__init__(installation)
-        self.find, self._pipe, self._told = find, pipe, told
+        self.find = find
+        self.told = told
         self.watched: list[Any] = []  # the schedulers that a scoped session has hooked
-        # Other schedulers of the same loop, as for audio. They may step after the request's end.
-        self.followers: dict[Any, Corrector | None] = {}
+        self._pipe = pipe
         # Those of the latest request. A pipeline's present ones are left from its last call.
         self._timesteps: Any = None if pipe is None else getattr(find(), "timesteps", None)
         self._stepped = False  # whether the scheduler has stepped in this request
-        self._timestep: Tensor | None = None  # of the latest call before that
-        self._calls_before = 0  # in the step before, where the loop takes its own steps
-        self._opening: tuple[Tensor, int] | None = None  # the request's first timestep, and its position
+        self._first: Tensor | None = None  # a copy of the request's first timestep
+        self._first_position = 0
+        self._latest: tuple[Tensor, int | None] | None = None  # the latest call's timestep, and its version
 
     @property
     def scheduler(self) -> Any:
         return self.find()
 
     def takes(self, obj: object) -> bool:
-        return bool(self.models) and any(obj is each for each in (*self.models, self.scheduler, *self.followers))
+        return bool(self.models) and any(obj is each for each in (*self.models, self.scheduler))
 
     def restart(self) -> None:
         self.end()
-        self._model_was_called, self._stray_calls, self._timesteps = False, 0, None
+        self._model_was_called = False
+        self._stray_calls = 0
+        self._timesteps = None
 
     def on_model_call(self, call: ModelCall) -> Any:
         if getattr(self.scheduler, "timesteps", None) is not self._timesteps:
             self._begin_at(call.timestep, schedulers.position_of(self.scheduler, call.timestep))
-        elif self.request and not self._stepped:
+        elif self.request and not self._stepped and self.request.is_expert(call.model):
             self._follow_timestep(self.request, call)
         # A pipeline may start over on the same timesteps, as for a long video's next chunk.
-        if self.request is None and self._pipe is not None and self._opening and _same(self._opening[0], call.timestep):
-            self._begin_at(call.timestep, self._opening[1])
+        if self.request is None and self._pipe is not None and self._is_first(call.timestep):
+            self._begin_at(call.timestep, self._first_position)
+        if self.request is not None and self._first is None and self.request.is_expert(call.model):
+            self._keep_first(call.timestep)
         output = super().on_model_call(call)
-        # Nothing else would end a standing request whose loop takes its own steps.
-        if not (self._stepped or self.models) and self._has_made_its_last_call():
-            self.end()
+        if not self._stepped:
+            self._end_after_last_call()
         return output
 
-    def on_scheduler_step(self, scheduler: Any, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+    def on_scheduler_step(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
         request = self.request
-        if scheduler is not self.scheduler:
-            follower, leader = self.followers[scheduler], request.corrector if request else None
-            if leader is not None and (follower is None or follower.leader is not leader):
-                follower = self.followers[scheduler] = leader.follower(scheduler)
-            return follower.step(method, args, kwargs) if follower else method(*args, **kwargs)
         result = request.on_scheduler_step(method, args, kwargs) if request else method(*args, **kwargs)
-        self._after_step(schedulers.position_stepped(scheduler, args[1] if len(args) > 1 else kwargs.get("timestep")))
+        timestep = args[1] if len(args) > 1 else kwargs.get("timestep")
+        self._after_step(schedulers.position_stepped(self.scheduler, timestep))
         return result
 
-    def _has_made_its_last_call(self) -> bool:
-        if (request := self.request) is None:
-            return False
-        return request.clock.step == request.schedule.steps - 1 and request.clock.calls.total() == self._calls_before
-
     def _after_step(self, position: int | None) -> None:
-        self._timesteps = self.scheduler.timesteps
-        stepped, self._stepped = self._stepped, True
+        self._timesteps = getattr(self.scheduler, "timesteps", None)
+        had_stepped = self._stepped
+        self._stepped = True
         if (request := self.request) is not None:
             step = request.clock.step if position is None else position - request.schedule.begin
-            if position is None or (step >= request.clock.step - 1 if stepped else step == 0):
-                self.move_to(step + 1)
+            if position is None or (step >= request.clock.step - 1 if had_stepped else step == 0):
+                self.move_to(Position(step + 1))
                 return
         if position is not None and position + 1 < len(self._timesteps):
             self.restart()  # the loop began elsewhere than the scheduler said, or began again
@@ -135,32 +230,58 @@ class SchedulerSession(Session):
             logger.warning(_NOT_CALLED)
 
     def _begin_at(self, timestep: Tensor | None, position: int | None) -> None:
-        self._opening, self._stepped = None, False
-        self.begin(schedulers.read_schedule(self.scheduler, position, self._pipe, self._told))
-        self._timesteps, self._timestep = getattr(self.scheduler, "timesteps", None), timestep
-        if self.request is not None and timestep is not None:
-            self._opening = timestep, self.request.schedule.begin
+        self._first = None
+        self._clock = None
+        self._stepped = False
+        self.begin(schedulers.read_schedule(self.scheduler, position, self._pipe, self.told))
+        self._timesteps = getattr(self.scheduler, "timesteps", None)
+        if self.request is not None:
+            self._first_position = self.request.schedule.begin
+
+    def _keep_first(self, timestep: Tensor | None) -> None:
+        """It is read only if it is needed, since that waits for the device."""
+        if timestep is not None and not timestep.is_meta:
+            self._first = timestep.clone()
+            self._latest = timestep, version_of(timestep)
+
+    def _is_first(self, timestep: Tensor | None) -> bool:
+        if timestep is None or self._first is None:
+            return False
+        return self.timesteps.read(timestep).highest == TimestepReader().read(self._first).highest
 
     def _follow_timestep(self, request: Request, call: ModelCall) -> None:
         """Until the scheduler has stepped, a change of timestep is a step: some loops do their own stepping."""
-        last, self._timestep, clock = self._timestep, call.timestep, request.clock
-        if (
-            self._opening is None
-            or last is None
-            or call.timestep is None
-            or last.data_ptr() == call.timestep.data_ptr()
-        ):
+        if self._first is None or call.timestep is None or self._is_surely_same_step(request, call, call.timestep):
             return
-        new_branch = call.branch is not None and all(name != call.branch for _, name in clock.calls)
-        if new_branch or _same(last, call.timestep):  # only from here on does it wait for the device
-            return
-        falls = bool(call.timestep.max() < last.max())
-        if clock.step == 0 and (position := request.schedule.position_elsewhere(last, call.timestep)):
-            self._begin_at(call.timestep, position)  # it began midway, as for image-to-image
-        elif not (falls and request.schedule.is_before(clock.step + 1, call.timestep, self._opening[0])):
-            self._calls_before = clock.calls.total()
-            self.move_to(clock.step + 1)
+        begin = request.schedule.begin
+        if self._clock is None:
+            timesteps = schedulers.listed(self._timesteps)
+            self.timesteps.know(self._timesteps, timesteps)
+            levels = _as_levels(timesteps)
+            first = TimestepReader().read(self._first)
+            if self.timesteps.read(call.timestep) != first and (start := start_of(first, levels[begin:])):
+                self._begin_at(call.timestep, begin + start + 1)  # it began midway, as for image-to-image
+                return
+            if self.timesteps.read(call.timestep) == first and start_of(first, levels[begin:]):
+                return
+            self._clock = TimestepClock(levels[begin:], first)
+        self._advance(request, self._clock, call, self.timesteps.read(call.timestep))
+
+    def _is_surely_same_step(self, request: Request, call: ModelCall, timestep: Tensor) -> bool:
+        """What can be told with no wait for the device. It covers the guidance of the usual pipelines."""
+        latest = self._latest
+        self._latest = timestep, version_of(timestep)
+        if call.branch is not None and all(name != call.branch for _, name in request.clock.calls):
+            return True
+        position = schedulers.position_of(self.scheduler, timestep)
+        if position is not None:
+            return position == request.schedule.begin + request.clock.step
+        is_same_memory = latest is not None and latest[0].data_ptr() == timestep.data_ptr()
+        return is_same_memory and latest is not None and latest[1] is not None and latest[1] == self._latest[1]
 
 
-def _same(timestep: Tensor | None, other: Tensor | None) -> bool:
-    return timestep is not None and other is not None and torch.equal(timestep.max(), other.max().to(timestep))
+def _as_levels(timesteps: list[float]) -> list[float]:
+    """A scheduler's timesteps as sigmas, with the end."""
+    unit = THOUSAND if max(timesteps) > 1.01 else 1
+    rises = timesteps[-1] > timesteps[0]
+    return [*(1 - each / unit if rises else each / unit for each in timesteps), 0]

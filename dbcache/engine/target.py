@@ -65,6 +65,10 @@ class Target:
             return find_experts(self.pipe)
         return {name: model for name, reference in self._keys.items() if (model := reference()) is not None}
 
+    def controlnets(self) -> list[nn.Module]:
+        controlnet = getattr(self.pipe, "__dict__", {}).get("controlnet")
+        return [controlnet] if isinstance(controlnet, nn.Module) else []
+
     def identities(self) -> dict[str, Identity]:
         models = self.models().items()
         return {name: identify(model, find_blocks(model, self._paths.get(name))) for name, model in models}

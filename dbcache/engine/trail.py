@@ -67,5 +67,25 @@ class Trail:
         return any(abs(given * unit - due) <= 0.01 * abs(due) for unit in TIME_UNITS)  # bf16 rounds by 0.4%
 
 
+class Continuity:
+    """With no scheduler, a loop's latent is like that of the step before. A call that breaks with that is foreign."""
+
+    def __init__(self) -> None:
+        self._starts: dict[int, Tensor] = {}  # by a call's place in its step
+        self._was_like: dict[int, bool] = {}  # a loop that draws all its noise anew never is
+
+    def is_foreign(self, step: int, place: int, latent: Tensor | None, timestep: Tensor | None) -> bool:
+        if latent is None or latent.is_meta:
+            return False
+        start = _start(latent)
+        before = self._starts.get(place)
+        self._starts[place] = start
+        if before is None or before.shape != start.shape:
+            return False
+        was_like = self._was_like.get(place, True)
+        self._was_like[place] = bool(torch.cosine_similarity(start, before.to(start), 0) > 0.5)
+        return was_like and not self._was_like[place]
+
+
 def _start(latent: Tensor) -> Tensor:
     return local(latent).detach().flatten()[:_FIRST_VALUES].to(torch.float32, copy=True)

@@ -1,108 +1,201 @@
-"""The forecast of skipped steps, and the payback of its error.
+"""The forecast of one output at skipped steps, and the payback of its error.
 
-Tensors have a row for each sample. Whatever adapts does so for each row, and never waits for the device.
+Each guidance branch has a history of its own, and all use the same coefficients. So the loop's guidance, whatever
+its scale and its state, makes the guided forecast by itself. Tensors have a row for each sample.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
 
 from dbcache.forecast import constants
-from dbcache.forecast.prior import Gap, Payback, Prior
+from dbcache.forecast.path import Array
+from dbcache.forecast.prior import Gap, Prior
 
-Dot = Callable[[Tensor, Tensor], Tensor]
+BranchKey = tuple[str, str]  # an expert, and one of its guidance branches
+
 MOVES = 2  # in a forecast; a third gains nothing
 
 
-def dot(one: Tensor, other: Tensor) -> Tensor:
-    return (one * other).sum(1, keepdim=True)
+class LastCall(NamedTuple):
+    x: Tensor
+    v: Tensor  # as the loop got it
+    sigma: float
+
+
+@dataclass
+class History:
+    """Of one branch."""
+
+    v: Tensor  # at the last computed step
+    moves: list[Tensor] = field(default_factory=list)  # of v between the last computed steps, the latest last
+    shift: Tensor | None = None  # of x: the payback that is under way
+    last_call: LastCall | None = None  # only where the loop adds noise
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        held = [self.v, *self.moves, self.shift, *(self.last_call or ())]
+        return [each for each in held if isinstance(each, Tensor)]
+
+
+class Payback(NamedTuple):
+    """What all branches share at a computed step."""
+
+    share: Tensor  # how far the new move is the model's own
+    of_moves: list[Tensor]  # the shift of x as a mix of the earlier moves and the new one. Empty after no gap
+    dv_dx: Tensor
 
 
 class Forecaster:
-    """Call `predict` and `record` at each skipped step, and `update` at each computed one."""
+    """Call `open_computed_step` and then `update` for each branch, or at a skipped step `predict` for each."""
 
-    def __init__(self, prior: Prior, v: Tensor, dot: Dot = dot) -> None:
-        """Starts from the first step's v. Where a row is sharded, `dot` adds up over the shards."""
-        self.prior, self.v, self.dot = prior, v, dot
-        self.misses: dict[Gap, Tensor] = {}  # of the forecast, at each gap's end
-        self._last, self._anchored = 0, True  # `v` is that of the last computed step, and nothing has changed since
-        self._gaps, self._moves = list[Gap](), list[Tensor]()
-        self._trust = v.new_zeros(len(v), 1)
-        self._fed = torch.zeros_like(v)  # the sum over the open gap of weight * (fed - v)
+    def __init__(self, prior: Prior, step: int) -> None:
+        """`step` is the first that computes."""
+        self.prior = prior
+        self.histories: dict[BranchKey, History] = {}
+        self.gaps: list[Gap] = []  # over which the moves were made
+        self._last = step  # the last computed step
+        self._forecast: Array | None = None  # (4) from that step on: a row for each step, a column for each move
+        self._payback: Payback | None = None  # None at a step where v has jumped
+        self._paying = range(0)  # the steps whose outputs carry the shift
+        self._rate = 0.0  # at which they carry it
+        self._unpaid = 0.0  # the part of the earlier shift that was left at the last computed step
 
-    @property
-    def nbytes(self) -> int:
-        return sum(each.nbytes for each in (self.v, self._fed, *self._moves))
+    def predict(self, branch: BranchKey, step: int, part: float, trust: Tensor) -> Tensor:
+        """(4) The v for a skipped call, `part` of the way through its step. It is a new tensor."""
+        history = self.histories[branch]
+        v = history.v
+        if history.moves:
+            table = self._forecast_table()
+            row = step - self._last
+            weights = table[row] + part * (table[row + 1] - table[row])
+            for move, weight in zip(history.moves[::-1], weights[::-1].tolist(), strict=False):
+                factor = for_rows(trust, v)
+                v = v.addcmul(factor, move, value=weight) if v is history.v else v.addcmul_(factor, move, value=weight)
+        return self.with_shift(branch, step, v.clone() if v is history.v else v)
 
-    def predict(self, step: int) -> Tensor:
-        """(4)"""
-        if not self._moves:
-            return self.v
-        return self.v.addcmul(self._trust, mix(self._moves, self.prior.forecast(self._gaps, step, self._last)))
+    def with_shift(self, branch: BranchKey, step: int, v: Tensor) -> Tensor:
+        """`v` with this step's part of the payback. Where that is nothing, `v` itself."""
+        shift = self.histories[branch].shift
+        return v if shift is None or step not in self._paying else v.add(shift, alpha=self._rate)
 
-    def record(self, step: int, fed: Tensor) -> None:
-        """Note the v that the solver took for a skipped step."""
-        self._fed.add_(fed - self.v, alpha=self.prior.path.weight[step])
+    def open_computed_step(self, step: int, next_computed: int, trust: Tensor, share: Tensor | None) -> None:
+        """With no `share`, v has jumped: nothing is interpolated or extrapolated across this gap."""
+        weight = self.prior.path.weight
+        gap = (self._last, step)
+        paid = weight[self._paying.start : min(self._paying.stop, step)].sum() * self._rate
+        self._unpaid = 0.0 if abs(1 - paid) < 1e-6 else float(1 - paid)
+        self._payback = None
+        if share is not None:
+            self._payback = self._payback_over(gap, trust, share)
+            self.gaps = [*self.gaps, gap][-MOVES:]
+        elif step != self.prior.path.switch:  # the next expert carries on in the same direction
+            self.gaps = []
+        self._last = step
+        self._forecast = None
+        self.pay_over(step, next_computed)
 
-    def update(self, step: int, v: Tensor, share: Tensor | float = 1) -> Tensor | None:
-        """Learn from a computed step, and leave in `self.v` what to step with. Returns the payback, a shift of x.
+    def pay_over(self, step: int, next_computed: int) -> None:
+        """Have the outputs from `step` on carry each branch's shift."""
+        self._paying = self.prior.paying_steps(step, next_computed)
+        self._rate = 1 / float(self.prior.path.weight[self._paying].sum()) if self._paying else 0.0
 
-        `share` is how far the move since the last computed step is taken for the model's own.
-        """
-        gap, move, shift = (self._last, step), v - self.v, None
-        if self._anchored:
-            miss = v - self.predict(step)
-            self.misses[gap] = self.dot(miss, miss).sqrt()
-            self._trust = share * trust(move, self._moves[-1:], v, self.prior.top_move(gap), self.dot)
-            self._gaps, self._moves = [*self._gaps, gap][-MOVES:], [*self._moves, share * move][-MOVES:]
-        if step > self._last + 1 and self._anchored:
-            shift, pull = pay_back(self._moves, self._fed, self.prior.payback(self._gaps), self._trust)
-            shift, v = share * shift, v + pull.mul_(share)
-            self._moves[-1] += pull
-        elif step > self._last + 1:
-            shift = float(self.prior.path.weight[self._last + 1 : step].sum()) * move - self._fed
-        self.v, self._last, self._anchored = v, step, True
-        self._fed.zero_()
-        return shift
+    def update(self, branch: BranchKey, v: Tensor) -> None:
+        """Learn from a branch's computed v, which this takes over and may change."""
+        history = self.histories.setdefault(branch, History(v))
+        if history.v.shape != v.shape:  # the batch has changed
+            history = self.histories[branch] = History(v)
+        payback = self._payback
+        unpaid = history.shift * self._unpaid if history.shift is not None and self._unpaid else None
+        shift = unpaid
+        if payback is None:
+            history.moves = history.moves if self.gaps else []
+        else:
+            move = (v - history.v).nan_to_num_(0, 0, 0).mul_(for_rows(payback.share, v))
+            moves = [*history.moves, move]
+            if payback.of_moves:
+                shift = mix(moves[::-1], [for_rows(each, v) for each in payback.of_moves[::-1]])
+                shift = shift if unpaid is None else shift.add_(unpaid)
+            if shift is not None:
+                # (7) The model saw x before the shift.
+                v.addcmul_(for_rows(payback.dv_dx, v), shift)
+                move.addcmul_(for_rows(payback.dv_dx, v), shift)
+            history.moves = moves[-MOVES:]
+        history.v = v
+        history.shift = shift
 
-    def terms(self, x: Tensor, payback: Tensor | None) -> list[Tensor]:
-        """(8) Those of a measured shift, at the step that has just been computed."""
-        zero = self._fed  # no gap is open
-        earlier, move = [zero, zero, *self._moves][-2:]
-        return [x, self.v, move, earlier, self._trust * move, zero if payback is None else payback]
+    def start_branch(self, branch: BranchKey, v: Tensor, like: BranchKey | None) -> None:
+        """For a branch that is new in mid-step. Guidance would magnify a payback that only the others have."""
+        other = self.histories.get(like) if like else None
+        if other is None or other.v.shape != v.shape:
+            self.histories[branch] = History(v)
+        else:
+            self.histories[branch] = History(v, other.moves, other.shift)
 
-    def jump(self, step: int, v: Tensor) -> None:
-        """From `step` on, v is another function: nothing is interpolated or extrapolated across that."""
-        self.v, self._last, self._anchored = v, step - 1, False
-        self._fed.zero_()
-        if step != self.prior.path.switch:  # the next expert carries on in the same direction
-            self._gaps, self._moves = [], []
+    def rename(self, names: Mapping[BranchKey, BranchKey]) -> None:
+        self.histories = {names.get(branch, branch): history for branch, history in self.histories.items()}
+
+    def follow_noise(self, branch: BranchKey, x: Tensor, sigma: float) -> None:
+        """What Euler's method does not explain of x, such as fresh noise, moves v too."""
+        history = self.histories[branch]
+        if (last := history.last_call) is not None:
+            noise = (x - last.x).sub_(last.v, alpha=sigma - last.sigma).nan_to_num_(0, 0, 0)
+            history.v = history.v.add(noise, alpha=(1 - constants.CONSTANTS.follows_noise) / max(sigma, 1e-3))
+
+    def _forecast_table(self) -> Array:
+        if self._forecast is None:
+            self._forecast = self.prior.forecast(self.gaps, range(self._last, self.prior.path.steps + 1), self._last)
+        return self._forecast
+
+    def _payback_over(self, gap: Gap, trust: Tensor, share: Tensor) -> Payback:
+        """(6) The gap as it can be interpolated now, less what was forecast for it."""
+        start, end = gap
+        stiffness, yielding = self.prior.dv_dx(end)
+        dv_dx = stiffness - trust * yielding
+        if end == start + 1:
+            return Payback(share, [], dv_dx)
+        weight = self.prior.path.weight[start + 1 : end]
+        interpolated = np.zeros(len(self.gaps) + 1)
+        interpolated[-MOVES:] = weight @ self.prior.forecast([*self.gaps, gap][-MOVES:], range(start + 1, end), start)
+        forecast = np.zeros(len(self.gaps) + 1)
+        if self.gaps:
+            forecast[:-1] = weight @ self._forecast_table()[1 : end - start]
+        # The new v is part of the shift, and the shift changes it: the two are solved together.
+        gain = share / (1 - dv_dx * min(float(interpolated[-1]), 0)).clamp(min=0.3)
+        pairs = zip(interpolated.tolist(), forecast.tolist(), strict=True)
+        return Payback(share, [gain * (true - trust * fed) for true, fed in pairs], dv_dx)
 
 
-def trust(move: Tensor, before: Sequence[Tensor], v: Tensor, top_move: float, dot: Dot) -> Tensor:
-    """(5) Low for a model that turns back, or moves faster than a picture can form: it is overshooting."""
-    moved, leeway = dot(move, move), constants.CONSTANTS.leeway
-    calm = 1 / (1 + (moved / dot(v, v) / top_move**2).nan_to_num(0) ** 2)
-    if not before:
-        return calm
-    cosine = (dot(move, *before) / (moved * dot(*before, *before)).sqrt()).nan_to_num(0)
-    return calm * (cosine + leeway).clamp(-leeway, 1)
+def add_measured_shift(history: History, x: Tensor | None, trust: Tensor, mix: Sequence[float]) -> None:
+    """(8) Add to a branch's payback what calibration found to be missing from it."""
+    if x is None or not any(mix):
+        return
+    of_x, of_v, of_move, of_earlier, of_trusted_move, of_payback = mix
+    shift = (x * of_x).add_(history.v.nan_to_num(0, 0, 0), alpha=of_v)
+    if history.moves:
+        shift.addcmul_(history.moves[-1], of_move + of_trusted_move * for_rows(trust, x))
+    if len(history.moves) > 1:
+        shift.add_(history.moves[-2], alpha=of_earlier)
+    if history.shift is not None:
+        shift.add_(history.shift, alpha=1 + of_payback)
+    history.shift = shift
 
 
-def pay_back(moves: Sequence[Tensor], fed: Tensor, payback: Payback, trust: Tensor) -> tuple[Tensor, Tensor]:
-    """(6) and (7): the shift of x, and the change that it makes to the v that the model has just given."""
-    dv_dx = payback.stiff - trust * payback.yielding
-    # The model saw x before the shift, and its v is part of the shift: the two are solved together.
-    shift = (mix(moves, payback.mix) - fed) / (1 - dv_dx * min(float(payback.mix[-1]), 0)).clamp(min=0.3)
-    return shift, dv_dx * shift
-
-
-def mix(moves: Sequence[Tensor], weights: ArrayLike) -> Tensor:
-    first, *others = zip(moves, np.asarray(weights).tolist(), strict=True)
-    total: Tensor = first[0] * first[1]
-    for move, weight in others:
-        total.add_(move, alpha=weight)
+def mix(tensors: Sequence[Tensor], factors: Sequence[Tensor]) -> Tensor:
+    total = tensors[0] * factors[0]
+    for tensor, factor in zip(tensors[1:], factors[1:], strict=False):
+        total.addcmul_(tensor, factor)
     return total
+
+
+def for_rows(of_samples: Tensor, rows: Tensor) -> Tensor:
+    """A batch may hold each sample once for each guidance branch."""
+    of_samples = of_samples.to(rows.device)
+    if len(of_samples) in (1, len(rows)):
+        return of_samples
+    repeats, left = divmod(len(rows), len(of_samples))
+    return of_samples.mean(0, keepdim=True) if left else torch.cat([of_samples] * repeats)

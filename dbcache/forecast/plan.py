@@ -10,13 +10,19 @@ from dbcache.forecast.prior import Prior
 _WIDEST_GAP = 6  # times the mean gap. It bounds the work, and no good plan comes near it
 
 
+def steps_within(steps: int, speedup: float) -> int:
+    """How many of a run's steps compute at this speedup."""
+    return int(steps / speedup + 1e-9)
+
+
 def gap_cost(prior: Prior, a: Steps, b: Steps) -> Array:
     """(3) The error that is left of skipping the steps between `a` and `b`."""
     tau, path, c = prior.tau, prior.path, prior.constants
     unpaid = np.where(b == len(path.weight), c.open_end, np.where(b == path.switch, c.switch_gap, 1))
     within = (np.abs(tau[b] - tau[a + 1]) * (tau[b] - tau[a])) ** 1.5
     signal = 1 - path.sigma + prior.onset
-    return np.asarray(unpaid * within / (signal[a + 1] * signal[b]) ** (prior.growth / 2))
+    growth = (signal[a + 1] * signal[b]) ** (-prior.growth / 2)
+    return np.asarray(unpaid * within * (growth + prior.detail))
 
 
 def best_plan(prior: Prior, last: int, start: int, count: int, required: Collection[int] = ()) -> list[int]:

@@ -15,13 +15,13 @@ from dbcache.adapters.calls import replay
 from dbcache.adapters.distributed import SyncGroup
 from dbcache.adapters.experts import identify
 from dbcache.adapters.models import find_blocks
+from dbcache.adapters.sigmas import read_sigmas
 from dbcache.calibration.stream import Stream
 from dbcache.calibration.trials import Workshop
 from dbcache.config import DBCacheConfig
 from dbcache.config.profile import Identity, check_replaceable
 from dbcache.denoiser import CachedDenoiser, Host
 from dbcache.stats import logger
-from dbcache.stepcache.sigmas import read_sigmas
 from dbcache.stepcache.tape import Tape
 
 KEY, NO_PROFILE, EXPERT = "dbcache", "none", "diffusion_model"
@@ -148,7 +148,6 @@ def _sample(
     try:
         # Some samplers write to their sigmas, and calibration runs them again.
         result = executor(guider, sigmas if tape is None else sigmas.clone(), extra | {"model_options": options}, *args)
-        denoiser.conclude(result)
         stats = denoiser.stats
         level = logging.INFO if tape is None else logging.DEBUG
         logger.log(level, "dbcache: %s made %d model calls of %d", name, stats.blocks_run, stats.blocks_total)

@@ -37,7 +37,8 @@ def lay_over(below: DBCacheConfig, above: DBCacheConfig) -> DBCacheConfig:
             "payback",
             "enabled",
             "profile",
-            *(["warmup", "min_steps"] if below.speedup and above.speedup else []),
+            *(["warmup"] if below.has_budget and above.has_budget else []),
+            *(["min_steps"] if below.speedup and above.speedup else []),
         }
         inherited = shared & (below.model_fields_set - above.model_fields_set)
         return overridden(above, {name: getattr(below, name) for name in inherited})

@@ -1,143 +1,154 @@
-"""`speedup=S`: whole model calls are skipped, on a plan that runs at most 1/S of the blocks."""
+"""The step cache: whole model calls are skipped, on a plan, and their outputs are forecast."""
 
-import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
 
 from dbcache.adapters.distributed import SyncGroup
 from dbcache.adapters.experts import Call, Expert, Record
-from dbcache.adapters.tensors import map_tensors, tensors_of
 from dbcache.config import DBCacheConfig
 from dbcache.hooks import Method
-from dbcache.masks import fit_mask
 from dbcache.stats import Note, Reason, Verdict
-from dbcache.stepcache.corrector import Corrector
-from dbcache.stepcache.outputs import OutputPayback
-
-_CAUSES = {
-    Reason.FIRST: "each expert's first step computes",
-    Reason.NEW_INPUT: "a call with an input of another shape computes",
-    Reason.NEW_BRANCH: "a step with a new branch or other conditioning computes",
-    Reason.SIDE_EFFECT: "calls that write a cache or carry gradients compute",
-}
+from dbcache.stepcache.controlnet import ControlNet
+from dbcache.stepcache.loop import Loop
+from dbcache.stepcache.outputs import Outputs
+from dbcache.stepcache.planner import Planner
+from dbcache.stepcache.profiles import ProfileUse
+from dbcache.stepcache.stream import ComputedStep
+from dbcache.stepcache.tape import Tape
 
 
 class StepCache:
     def __init__(
         self,
         config: DBCacheConfig,
+        loop: Loop,
         experts: Iterable[Expert],
-        corrector: Corrector,
         ranks: SyncGroup,
+        tape: Tape | None,
         record: Record,
         note: Callable[[Note], None],
     ) -> None:
-        self._corrector, self._ranks, self._record, self._note = corrector, ranks, record, note
-        steps = corrector.schedule.steps
-        self._warmup = config.forced_steps
-        self._outputs: dict[tuple[str, str], tuple[object, Any]] = {}  # by expert and branch: signature, output
-        self._paybacks: dict[tuple[str, str], OutputPayback] = {}  # they serve where no scheduler steps
-        self._computed: list[int] = []
+        self._config = config
+        self._ranks = ranks
+        self._record = record
+        self._note = note
+        self._profile = ProfileUse(config, tape, note)
+        self._planner = Planner(config, loop, self._profile, note)
+        self._outputs = Outputs(loop, ranks, tape, note)
+        self._controlnet = ControlNet()
         self._unseen = {expert.name for expert in experts}
-        self._unplanned: dict[Reason, None] = {}  # why calls computed against the plan
-        self._blocks_run = self._blocks_total = self._total_before_step = 0
-        self._made_for: object = None  # the path of the present plan
-        pinned = fit_mask(config.plan, steps, corrector.schedule.order, "plan")
-        self._plan = [step for step, computes in enumerate(pinned) if computes] or [0]  # the rest follows step 0
-
-    @property
-    def _speedup(self) -> float | None:
-        return self._corrector.steering.speedup
+        self._has_begun = False  # whether the first step is over
+        self._computed: ComputedStep | None = None  # None in a skipped step
+        self._computes_stage = False
+        self._stage = 0
 
     @property
     def nbytes(self) -> int:
-        stored = sum(tensor.nbytes for _, output in self._outputs.values() for tensor in tensors_of(output))
-        return stored + sum(payback.nbytes for payback in self._paybacks.values())
+        return self._outputs.nbytes
+
+    def not_conditioning(self, arguments: Mapping[str, Any]) -> list[Tensor]:
+        """The inputs whose changes are no news: each stream's latent, and a ControlNet's signal."""
+        return [*self._outputs.latents_in(arguments), *self._controlnet.tensors]
+
+    def open_step(self, call: Call, loop: Loop) -> None:
+        """Decide whether the step computes, at its first call."""
+        planner = self._planner
+        outputs = self._outputs
+        planner.open_step()
+        self._controlnet.open_step()
+        outputs.set_loop(loop)
+        begins = bool(planner.computed) and not self._has_begun
+        if begins and not self._profile.begin(loop, outputs.size, planner.planned_count):
+            planner.without_profile()
+        # A change may show only after a call of its step was skipped. Then the next step computes in its place.
+        changed = call.is_new or (call.after_change and self._computed is None)
+        if planner.computed:
+            is_new_plan = self._replan(call.step, loop)
+            changed, planner.plan, _ = outputs.open_step(call, planner.plan, is_new_plan=is_new_plan, changed=changed)
+        if begins:
+            self._begin(call.step, loop)
+        if outputs.problem is not None:
+            self._note(Note("plain_reuse", f"skipped steps are plain reuse, with no forecast, since {outputs.problem}"))
+
+        self._stage = 0
+        self._computed = None
+        if changed or call.step in planner.plan:
+            planner.computed.append(call.step)
+            jumps = changed or call.step in loop.jumps
+            self._computed = ComputedStep(planner.next_computed(call.step), jumps, mix=self._profile.mix(call.step))
+        self._computes_stage = self._computed is not None
 
     def on_model_call(self, call: Call, run: Method) -> Any:
-        step, expert = call.step, call.expert
-        if call.opens_step:
-            if self._speedup:
-                self._replan(step, self._speedup, call.after_change)
-            if step in self._plan or self._ranks.any(call.is_new):
-                self._computed.append(step)
-        signature, stored = self._outputs.get((expert.name, call.branch), (call.signature, None))
-        computes = self._computed[-1:] == [step]
-        if not computes and not call.is_new and stored is not None:
-            self._blocks_total += expert.size
+        expert = call.expert
+        stored = self._outputs.stored.get(call.key)
+        if not self._computes(call) and not call.is_new and stored is not None:
+            self._planner.charge(expert.size, call.stage, None)
             self._record(call, expert.name, Verdict(True, Reason.PLAN), 0, expert.size)
-            return map_tensors(stored, Tensor.clone)
-        if step in self._plan:
-            reason = Reason.PLAN
-        elif self._computed[-1:] == [step] and (expert.name in self._unseen or self._corrector.path.switch == step):
-            reason = Reason.FIRST
-        else:
-            reason = Reason.NEW_BRANCH if signature == call.signature else Reason.NEW_INPUT
-        if reason is Reason.NEW_INPUT and not computes and not self._ranks.same_input and self._ranks.groups:
-            raise ValueError(
-                f"the model's input changed shape at step {step}, which the ranks skip without asking each other. "
-                "Use the threshold rule, or a request for each shape"
-            )
+            return self._outputs.forecast(call)
+
+        reason = self._why_computed(call, is_new_shape=stored is not None and stored.signature != call.signature)
         self._unseen.discard(expert.name)
-        output, kept = self._paid_back(call, stored, run())
-        self._outputs[expert.name, call.branch] = call.signature, map_tensors(kept, Tensor.clone)
-        self._charge(call, reason)
+        self._controlnet.before_model_computes(call.arguments)
+        output = self._outputs.learn(call, run(), self._computed)
+        self._planner.charge(expert.size, call.stage, reason)
         self._record(call, expert.name, Verdict(False, reason), expert.size, expert.size)
         return output
 
-    def on_bypass(self, call: Call) -> None:
-        self._outputs.pop((call.expert.name, call.branch), None)
-        self._charge(call, Reason.SIDE_EFFECT)
+    def on_controlnet_call(self, call: Call, run: Method) -> Any:
+        if not self._computes(call) and not call.is_new and self._controlnet.can_skip(call.key):
+            return self._controlnet.skip(call.key, run)
+        return self._controlnet.compute(call.key, run)
 
-    def forget(self, expert: Expert) -> None:
-        self._outputs = {key: kept for key, kept in self._outputs.items() if key[0] != expert.name}
-        self._paybacks = {key: kept for key, kept in self._paybacks.items() if key in self._outputs}
+    def on_bypass(self, call: Call) -> None:
+        self._controlnet.before_model_computes(call.arguments)
+        self._outputs.stored.pop(call.key, None)
+        self._planner.charge(call.expert.size, call.stage, Reason.SIDE_EFFECT)
+
+    def hand_over(self, old: Expert, new: Expert) -> None:
+        self._outputs.hand_over(old.name, new.name)
+
+    def check_budget(self) -> None:
+        self._planner.conclude(further_calls=1)
 
     def close(self, *, completed: bool) -> None:
-        self._outputs, self._paybacks = {}, {}
-        if not self._speedup or not completed:
-            return
-        if self._computed[: self._warmup] != list(range(min(self._warmup, self._corrector.schedule.steps))):
-            self._note(Note("warmup_cut", f"warmup={self._warmup} was cut short, to hold speedup={self._speedup:g}"))
-        if self._blocks_total < self._blocks_run * self._speedup - 1e-6:
-            causes = " and ".join(_CAUSES[reason] for reason in self._unplanned)
-            first = _CAUSES[Reason.FIRST] if len(self._computed) == 1 else "the later steps made fewer calls"
-            self._note(Note("speedup_missed", f"speedup={self._speedup:g} was missed, because {causes or first}"))
+        self._outputs.close(completed=completed)
+        self._controlnet = ControlNet()
+        if completed:
+            self._planner.conclude()
 
-    def _paid_back(self, call: Call, stored: Any, output: Any) -> tuple[Any, Any]:
-        """The output to return, and the one to reuse."""
-        key = call.expert.name, call.branch
-        if call.is_new or stored is None or not self._corrector.is_passed_by:
-            self._paybacks[key] = OutputPayback(call.step)
-            return output, output
-        return self._paybacks[key].update(self._corrector.prior, call.step, stored, output)
+    def _begin(self, step: int, loop: Loop) -> None:
+        """Act on what the first step has shown."""
+        self._has_begun = True
+        if self._outputs.problem is not None:
+            self._profile.set_aside("the loop cannot be followed")
+            self._planner.without_profile()
+        if self._ranks.same_input:  # other ranks hear of a new plan at the next step
+            self._replan(step, loop)
+        self._outputs.after_first_step(self._planner.next_computed(step - 1), self._profile.mix(0))
 
-    def _charge(self, call: Call, reason: Reason) -> None:
-        self._blocks_run += call.expert.size
-        self._blocks_total += call.expert.size
-        if reason is not Reason.PLAN:
-            self._unplanned[reason] = None
+    def _replan(self, step: int, loop: Loop) -> bool:
+        reserve = len(self._unseen) if loop.expects_switch else 0  # each expert's first step computes
+        reuses = self._outputs.problem is not None
+        return self._planner.replan(step, loop, self._outputs.size, reserve=reserve, reuses=reuses)
 
-    def _replan(self, step: int, speedup: float, after_change: bool) -> None:
-        """After the first step, plan the rest. Plan anew after whatever was not foreseen."""
-        corrector = self._corrector
-        steps, path, solver = corrector.schedule.steps, corrector.path, corrector.solver
-        cost, self._total_before_step = self._blocks_total - self._total_before_step, self._blocks_total
-        if cost == 0 or not self._computed:
-            return
-        unspent = (self._blocks_total + (steps - step) * cost) / speedup - self._blocks_run
-        reserve = len(self._unseen) if corrector.schedule.boundary is None else 0  # each expert's first step computes
-        count = min(max(math.floor(unspent / cost + 1e-9) - reserve, 0), steps - step)
-        unfinished = after_change and self._computed[-1] < step - 1  # it showed only after a call had been skipped
-        holds = count == sum(planned >= step for planned in self._plan) and path is self._made_for and not unfinished
-        if not self._ranks.any(not holds):
-            return
-        required = [path.switch or 0, step * unfinished, *range(min(self._warmup, steps))]  # the most needed first
-        if solver is None:
-            required.append(steps - 1)  # no forecast mends the error of a skipped last step
-        if corrector.schedule.order == 2:
-            required += [steps - 1, steps - 2]  # Heun's last correction is a large one
-        plan = corrector.steering.plan(corrector.prior, self._computed[-1], step, count, required)
-        self._plan, self._made_for = next(iter(self._ranks.gather(plan).values())), path  # ranks may differ in size
+    def _computes(self, call: Call) -> bool:
+        if call.stage != self._stage:
+            self._stage = call.stage
+            self._computes_stage = self._computed is not None and self._planner.computes_stage(call.step)
+        return self._computes_stage
+
+    def _why_computed(self, call: Call, *, is_new_shape: bool) -> Reason:
+        if self._computes_stage and call.step in self._planner.plan:
+            return Reason.PLAN
+        if self._computes_stage and call.expert.name in self._unseen:
+            return Reason.FIRST
+        if is_new_shape and not self._computes_stage and self._ranks.groups and not self._ranks.same_input:
+            raise ValueError(
+                f"the model's input changed shape at step {call.step}, which the ranks skip without asking each "
+                "other. Use the threshold rule, or a request for each shape"
+            )
+        if self._computes_stage and self._outputs.path.switch == call.step:
+            return Reason.FIRST
+        return Reason.NEW_INPUT if is_new_shape else Reason.NEW_BRANCH

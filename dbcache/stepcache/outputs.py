@@ -1,43 +1,198 @@
-"""For a loop that reads its scheduler's sigmas but takes the steps itself: the payback, through each call's output.
+"""A request's model outputs: each stream of each branch is forecast and paid back, and anything else is reused."""
 
-Guidance and the step are weighted sums of those outputs. A skipped one is reused, not forecast: one branch alone looks
-calm where the guided v overshoots.
-"""
-
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from dbcache.adapters.distributed import SyncGroup
+from dbcache.adapters.experts import Call
 from dbcache.adapters.tensors import fill, tensors_of
-from dbcache.forecast.forecaster import MOVES, pay_back
-from dbcache.forecast.prior import Gap, Prior
+from dbcache.forecast.forecaster import BranchKey
+from dbcache.forecast.path import Path
+from dbcache.forecast.prior import Prior
+from dbcache.stats import Note
+from dbcache.stepcache.layout import Layout, find_layouts
+from dbcache.stepcache.loop import Loop
+from dbcache.stepcache.ranks import Agreement, Ranks
+from dbcache.stepcache.stream import ComputedStep, Sketches, Stream
+from dbcache.stepcache.tape import Tape
+
+_NOT_AS_ASSUMED = (
+    "the latent did not move as a flow model's does over these sigmas. Pass the loop's scheduler as scheduler=, or "
+    "its sigmas as cache.request(sigmas=), or wrap the function that gives x0 in dbcache.cached_denoiser"
+)
+_EDITED = Note("forecast_fell_back", "the loop edited the latent within a gap, so that gap was not paid back", False)
+_REUSED = Note("output_reused", "an output has the shape of no input, so it is reused and not forecast", False)
 
 
-class OutputPayback:
-    """Of one guidance branch, from its output at `step` on. Each of its tensors, as for audio, is paid back apart."""
+class Stored(NamedTuple):
+    """A branch's last computed output."""
 
-    def __init__(self, step: int) -> None:
-        self._last, self._gaps, self._moves = step, list[Gap](), list[list[Tensor]]()
+    signature: object  # of the call's arguments
+    template: Any  # what its streams replace is on the meta device
+    layouts: list[Layout]
+
+
+class Outputs:
+    def __init__(self, loop: Loop, group: SyncGroup, tape: Tape | None, note: Callable[[Note], None]) -> None:
+        self.stored: dict[BranchKey, Stored] = {}
+        self.problem: str | None = None  # why they are only reused
+        self._loop = loop
+        self._ranks = Ranks(group, loop.path.steps)
+        self._tape = tape
+        self._note = note
+        self._streams: dict[tuple[int, int], Stream] = {}  # by their place among the outputs, and their size
+        self._layouts: dict[tuple[int, int], Layout] = {}  # as in the latest step's first call
+        self._step = -1  # of the latest call
+        self._first_size = 0
+
+    @property
+    def size(self) -> int:
+        """The values in one whole sample."""
+        return max(round((self._loop.size or self._first_size) * self._ranks.shards), 1)
+
+    @property
+    def path(self) -> Path:
+        """The first stream's, with what its first step has shown."""
+        return next((stream.path for stream in self._streams.values()), self._loop.path)
 
     @property
     def nbytes(self) -> int:
-        return sum(move.nbytes for moves in self._moves for move in moves)
+        held = [tensor for each in self.stored.values() for tensor in tensors_of(each.template) if not tensor.is_meta]
+        histories = [each for stream in self._streams.values() for each in stream.forecaster.histories.values()]
+        return sum(tensor.nbytes for tensor in {*held, *(tensor for each in histories for tensor in each.tensors)})
 
-    def update(self, prior: Prior, step: int, stored: Any, output: Any) -> tuple[Any, Any]:
-        """From the output that was reused and a computed one: what to step with now, and what to reuse from here."""
-        gap, self._last, weight = (self._last, step), step, float(prior.path.weight[step])
-        outputs, earlier = tensors_of(output), tensors_of(stored)
-        if not all(tensor.is_floating_point() for tensor in outputs):
-            return output, output
-        self._gaps = [*self._gaps, gap][-MOVES:]
-        self._moves = [*self._moves, [v.float() - old for v, old in zip(outputs, earlier, strict=True)]][-MOVES:]
-        if step == gap[0] + 1 or not weight:
-            return output, output
-        paid, kept, payback = [], [], prior.payback(self._gaps)
-        for v, *moves in zip(outputs, *self._moves, strict=True):
-            shift, pull = pay_back(moves, torch.zeros(()), payback, torch.zeros(()))
-            moves[-1] += pull
-            kept.append((v + pull).to(v.dtype))
-            paid.append((v + pull + shift / weight).to(v.dtype))
-        return fill(output, paid), fill(output, kept)
+    def latents_in(self, arguments: Mapping[str, Any]) -> list[Tensor]:
+        return [tensor for layout in self._layouts.values() for tensor in layout.latent_tensors(arguments)]
+
+    def set_loop(self, loop: Loop) -> None:
+        if loop is not self._loop:
+            self._loop = loop
+            for (index, _), stream in self._streams.items():
+                stream.set_path(self._path_of(index), self.size)
+        if loop.problem is not None:
+            self._fall_back(loop.problem)
+
+    def open_step(self, call: Call, plan: Sequence[int], *, is_new_plan: bool, changed: bool) -> Agreement:
+        """Agree with the other ranks, and learn from how the latent has moved since the last step."""
+        layouts = [self._layouts.get(key) for key in self._streams]
+        latents = [None if layout is None else layout.latent(call.arguments) for layout in layouts]
+        sketches = list(map(Stream.sketches, self._streams.values(), latents))
+        agreed = self._ranks.agree(changed, plan, sketches, is_new=is_new_plan)
+        self._observe(sketches, agreed.sketches, call.step)
+        return agreed
+
+    def after_first_step(self, next_computed: int, mix: Sequence[float]) -> None:
+        for (index, _), stream in self._streams.items():
+            stream.after_first_step(next_computed, () if index else mix)
+
+    def forecast(self, call: Call, template: Any = None) -> Any:
+        """The output of a skipped call. A `template` gives what is no stream, in place of the stored one."""
+        stored = self.stored[call.key]
+        tensors = tensors_of(stored.template if template is None else template)
+        given = list(tensors)
+        for stream, layout in self._streams_of(call, stored.layouts):
+            layout.write(tensors, stream.forecast(call, layout.latent(call.arguments)))
+        if template is None:  # the loop may write to what it gets
+            tensors = [new.clone() if new is old else new for new, old in zip(tensors, given, strict=True)]
+        return fill(stored.template, tensors)
+
+    def learn(self, call: Call, output: Any, step: ComputedStep | None) -> Any:
+        """From a computed call. Returns its output with the payback. Where none is due, that is `output` itself."""
+        given = tensors_of(output)
+        layouts = self._layouts_of(call, given)
+        if self._step < 0:
+            self._begin(call, layouts, given)
+        if step is not None and self.problem is not None:
+            step = step._replace(jumps=True, mix=())
+        tensors = list(given)
+        kept = list(given)
+        for index, (stream, layout) in enumerate(self._streams_of(call, layouts, given)):
+            own_step = step._replace(mix=()) if index and step else step  # a profile measures the first stream
+            rows = stream.learn(call, layout.latent(call.arguments), layout.output(given), own_step)
+            if rows is not None:
+                layout.write(tensors, rows)
+            for place in layout.outputs:
+                if given[place].shape == layout.shape:
+                    kept[place] = torch.empty_like(given[place], device="meta")
+        kept = [tensor if tensor.is_meta else tensor.clone() for tensor in kept]
+        self.stored[call.key] = Stored(call.signature, fill(output, kept), layouts)
+        return output if all(new is old for new, old in zip(tensors, given, strict=True)) else fill(output, tensors)
+
+    def hand_over(self, old: str, new: str) -> None:
+        """The next expert's branches go on from the moves of the last one's."""
+        self.stored = {key: each for key, each in self.stored.items() if key[0] != old}
+        for stream in self._streams.values():
+            stream.forecaster.rename({key: (new, key[1]) for key in stream.forecaster.histories if key[0] == old})
+
+    def close(self, *, completed: bool) -> None:
+        if completed and self._tape is not None:
+            sketches = [stream.sketches(None) for stream in self._streams.values()]
+            agreed = self._ranks.agree(False, (), sketches, is_new=False)
+            self._observe(sketches, agreed.sketches, self._step + 1)
+        observers = [stream.observer for stream in self._streams.values() if stream.observer and stream.has_skipped]
+        if completed and any(not each.saw_edit.is_meta and each.saw_edit.any() for each in observers):
+            self._note(_EDITED)
+        self.stored = {}
+        self._streams = {}
+
+    def _begin(self, call: Call, layouts: Sequence[Layout], outputs: Sequence[Tensor]) -> None:
+        self._first_size = layouts[0].size if layouts else 1
+        if len(self._loop.paths) > max(len(layouts), 1) and not self._loop.is_known:
+            raise ValueError(
+                f"sigmas has {len(self._loop.paths)} lists, but the model has {len(layouts)} outputs with the shape of "
+                "an input. Give one list, or one for each of those outputs"
+            )
+        if sum(len(layout.outputs) for layout in layouts) < sum(map(Tensor.is_floating_point, outputs)):
+            self._note(_REUSED)
+        found = [(layout.latent(call.arguments), layout.output(outputs)) for layout in layouts]
+        rows = [output if latent is None else latent for latent, output in found]
+        self._ranks.meet(rows, outputs[0].device, records=self._tape is not None)
+
+    def _observe(self, own: Sequence[Sketches | None], joined: Sequence[Sketches | None], next_step: int) -> None:
+        is_first = not any(stream.observer for stream in self._streams.values())
+        for place, (key, stream) in enumerate(self._streams.items()):
+            sketches = joined[place]
+            if stream.observer is None and (sketches := sketches or own[place]) is not None:
+                if place:  # what the first stream predicts is the best guess for the others
+                    path = replace(self._path_of(key[0]), prediction=self.path.prediction)
+                    stream.set_path(replace(path, adds_noise=self.path.adds_noise), self.size)
+                is_known = self._loop.is_known or place > 0
+                if not stream.check_first_step(sketches, checks=is_first, is_known=is_known) and not place:
+                    self._fall_back(_NOT_AS_ASSUMED)
+                if not is_first:
+                    stream.after_first_step(next_step, ())
+            if sketches is not None:
+                stream.observe(sketches, next_step)
+
+    def _fall_back(self, problem: str) -> None:
+        if self.problem is None:
+            self.problem = problem
+
+    def _layouts_of(self, call: Call, outputs: Sequence[Tensor]) -> list[Layout]:
+        stored = self.stored.get(call.key)
+        shapes = [tensor.shape for tensor in outputs]
+        if stored and stored.signature == call.signature and [t.shape for t in tensors_of(stored.template)] == shapes:
+            return stored.layouts
+        return find_layouts(call.arguments, outputs, joins_lists=len(self._loop.paths) == 1)
+
+    def _streams_of(
+        self, call: Call, layouts: Sequence[Layout], outputs: Sequence[Tensor] = ()
+    ) -> list[tuple[Stream, Layout]]:
+        keyed = {(index, layout.size): layout for index, layout in enumerate(layouts)}
+        if call.step != self._step:
+            self._step = call.step
+            self._layouts = keyed
+        for key, layout in keyed.items():
+            if key not in self._streams:
+                prior = Prior(self._path_of(key[0]), self.size)
+                tape = None if self._streams else self._tape
+                self._streams[key] = Stream(prior, call.step, layout.size, outputs[layout.outputs[0]].device, tape)
+        return [(self._streams[key], layout) for key, layout in keyed.items()]
+
+    def _path_of(self, index: int) -> Path:
+        paths = self._loop.paths
+        return paths[index] if index < len(paths) else paths[0]

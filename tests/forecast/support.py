@@ -1,18 +1,30 @@
-"""Plain reuse, the baseline that the corrector must never fall below."""
+"""Plain reuse, the baseline that the forecast must never fall below."""
 
 from contextlib import contextmanager
 
 import pytest
 
-from dbcache.stepcache.corrector import Corrector
+from dbcache.adapters.tensors import map_tensors
+from dbcache.stepcache.outputs import Outputs
 
 
 @contextmanager
 def uncorrected():
-    """Skipped steps return each branch's last output, and the scheduler steps on that as it is."""
+    """Skipped calls return their branch's last output, and computed ones their own."""
+    last = {}
+    real_learn = Outputs.learn
+
+    def learn(self, call, output, step):
+        real_learn(self, call, output, step)
+        last[call.key] = map_tensors(output, lambda tensor: tensor.clone())
+        return output
+
+    def forecast(self, call):
+        return map_tensors(last[call.key], lambda tensor: tensor.clone())
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Corrector, "step", lambda self, method, args, kwargs: method(*args, **kwargs))
-        patch.setattr(Corrector, "is_passed_by", False)
+        patch.setattr(Outputs, "learn", learn)
+        patch.setattr(Outputs, "forecast", forecast)
         yield
 
 

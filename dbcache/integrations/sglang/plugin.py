@@ -1,6 +1,5 @@
 """The plugin's hooks in SGLang. Each is given SGLang's own function first."""
 
-import copy
 import os
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -120,8 +119,6 @@ class Plugin:
             request = cache.request(scheduler=ctx.scheduler, boundary=ctx.boundary_timestep, guidance=guidance)
             blocks = stages.whole_block_outputs(stage.transformer) if self._skips_blocks else nullcontext()
             with marked_as_cached(stage), blocks, request:
-                if ctx.get("audio_scheduler") is not None:  # only a copy made within a request is corrected with it
-                    ctx.audio_scheduler = copy.deepcopy(ctx.scheduler)
                 return loop(stage, ctx, batch, server_args, **more)
 
         generators = common.generators_in([batch.generator, *start.values()])

@@ -3,6 +3,7 @@
 from typing import Any
 
 from dbcache.config import DBCacheConfig
+from dbcache.config.rules import STEP_CACHE
 from dbcache.integrations import common
 from dbcache.integrations.sglang.stages import find, is_warmup, log
 
@@ -21,7 +22,7 @@ _SETTING_OF = (
     | dict.fromkeys(("scm_preset", "scm_compute_bins", "scm_cache_bins"), "mask")
     | {"scm_policy": "mask_policy"}
 )
-_ADDED_KEYS = ("speedup", "plan", "payback")
+_ADDED_KEYS = (*STEP_CACHE, "payback")
 
 
 def request_config(own: DBCacheConfig, stage: Any, batch: Any, steps: Any) -> DBCacheConfig:
@@ -31,11 +32,11 @@ def request_config(own: DBCacheConfig, stage: Any, batch: Any, steps: Any) -> DB
         added = {key: params[key] for key in _ADDED_KEYS if key in params}
         params = {key: value for key, value in params.items() if key not in added}
     params = find("cache.cache_dit_integration:resolve_cache_dit_request_overrides")(params)
-    if params and (clashes := [key for key in ("speedup", "plan") if added.get(key) is not None]):
+    if params and (clashes := [key for key in STEP_CACHE if added.get(key) is not None]):
         raise ValueError(
             f"dbcache: {clashes[0]} plans the steps itself, so remove {', '.join(params)} from cache_dit_params"
         )
-    config = common.as_cache_dit(own.replace(**({"speedup": None, "plan": None} if params else {}) | added))
+    config = common.as_cache_dit(own.replace(**(dict.fromkeys(STEP_CACHE) if params else {}) | added))
     if config.skips_steps:
         return config
 

@@ -1,0 +1,122 @@
+"""Finding the streams of a model's call: each output that the loop steps on, and the input that it is made for."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dbcache.adapters.tensors import leaves_of
+
+MOST_SAMPLES = 64  # a matrix with more rows holds the tokens of one sample, with no batch axis
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where one stream, such as the video or the audio, lies in a call."""
+
+    outputs: tuple[int, ...]  # among the output's tensors. Several make a batch, as in Wan's and Z-Image's lists
+    shape: tuple[int, ...]  # of the part of each that is stepped on. A learned variance may follow it
+    has_batch_axis: bool
+    argument: str | None = None  # that holds the latent, if one was found
+    paths: tuple[str, ...] = ()  # of the latent's tensors
+
+    @property
+    def size(self) -> int:
+        """The values in one sample."""
+        return math.prod(self.shape[self.has_batch_axis :])
+
+    def output(self, tensors: Sequence[Tensor]) -> Tensor:
+        """With a row for each sample. It may be a view."""
+        return self._rows([tensors[index] for index in self.outputs])
+
+    def latent_tensors(self, arguments: Mapping[str, Any]) -> list[Tensor]:
+        if self.argument is None or self.argument not in arguments:
+            return []
+        leaves = leaves_of(self.argument, arguments[self.argument])
+        return [value for path, value in leaves if path in self.paths and isinstance(value, Tensor)]
+
+    def latent(self, arguments: Mapping[str, Any]) -> Tensor | None:
+        """As `output`. None if these arguments have no such latent."""
+        tensors = self.latent_tensors(arguments)
+        first = int(self.has_batch_axis)
+        for tensor in tensors:
+            if tensor.ndim != len(self.shape) or any(map(int.__lt__, tensor.shape[first:], self.shape[first:])):
+                return None
+        return self._rows(tensors) if tensors else None
+
+    def write(self, tensors: list[Tensor], rows: Tensor) -> None:
+        """Put new tensors with these values in the stream's places. `rows` may become one of them."""
+        parts = [rows] if len(self.outputs) == 1 else rows.unbind()
+        for index, part in zip(self.outputs, parts, strict=True):
+            like = tensors[index]
+            if like.shape == self.shape:
+                tensors[index] = part.reshape(self.shape).to(like.dtype)
+            else:
+                tensors[index] = like.clone()
+                self._part(tensors[index]).copy_(part.reshape(self.shape))
+
+    def _rows(self, tensors: Sequence[Tensor]) -> Tensor:
+        rows = [self._part(tensor).reshape(-1, self.size) for tensor in tensors]
+        return rows[0] if len(rows) == 1 else torch.cat(rows)
+
+    def _part(self, tensor: Tensor) -> Tensor:
+        for axis in range(self.has_batch_axis, tensor.ndim):
+            if tensor.shape[axis] != self.shape[axis]:
+                tensor = tensor.narrow(axis, 0, self.shape[axis])
+        return tensor
+
+
+def find_layouts(arguments: Mapping[str, Any], outputs: Sequence[Tensor], *, joins_lists: bool) -> list[Layout]:
+    """The first output is always a stream. A later one is if an input has its shape, which a KV cache's has not."""
+    inputs = [
+        (name, path, value)
+        for name, argument in arguments.items()
+        for path, value in leaves_of(name, argument)
+        if _can_be_stepped(value)
+    ]
+    layouts: list[Layout] = []
+    for index, output in enumerate(outputs):
+        if not _can_be_stepped(output):
+            continue
+        matches = [each for each in inputs if _shared_shape(each[2], output)]
+        if layouts:  # the first output's latent comes first, but a prompt may come before the audio
+            matches.sort(key=lambda each: _shared_shape(each[2], output) != getattr(each[2], "shape", None))
+        if matches:
+            name, path, latent = matches[0]
+            inputs = [each for each in inputs if each[1] != path]
+            shape = _shared_shape(latent, output)
+            is_listed = isinstance(arguments[name], list)
+            layouts.append(Layout((index,), shape, not is_listed and _has_batch_axis(shape), name, (path,)))
+        elif not layouts:
+            layouts.append(Layout((index,), tuple(output.shape), _has_batch_axis(output.shape)))
+        if joins_lists and matches and len(layouts) > 1 and _are_one_batch(*layouts[-2:]):
+            last = layouts.pop()
+            first = layouts.pop()
+            layouts.append(replace(first, outputs=first.outputs + last.outputs, paths=first.paths + last.paths))
+    return layouts
+
+
+def _can_be_stepped(value: Any) -> bool:
+    is_local = isinstance(value, Tensor) and not hasattr(value, "placements")
+    return is_local and value.is_floating_point() and value.ndim > 0 and value.numel() > 0
+
+
+def _shared_shape(latent: Any, output: Tensor) -> tuple[int, ...]:
+    """Empty unless they differ along one axis at the most, where channels or tokens were joined on."""
+    if latent.ndim != output.ndim:
+        return ()
+    axes = [axis for axis in range(output.ndim) if latent.shape[axis] != output.shape[axis]]
+    if len(axes) > 1 or (axes == [0] and (output.ndim == 1 or _has_batch_axis(output.shape))):
+        return ()
+    return tuple(map(min, latent.shape, output.shape))
+
+
+def _has_batch_axis(shape: Sequence[int]) -> bool:
+    return len(shape) > 2 or (len(shape) == 2 and shape[0] <= MOST_SAMPLES)
+
+
+def _are_one_batch(one: Layout, other: Layout) -> bool:
+    return (one.argument, one.shape) == (other.argument, other.shape) and not one.has_batch_axis

@@ -1,0 +1,167 @@
+"""Which steps of one request compute: as many as its budget holds, where they do the most good."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from dbcache.config import DBCacheConfig
+from dbcache.config.rules import MILD
+from dbcache.forecast.path import Path
+from dbcache.forecast.plan import best_plan, steps_within
+from dbcache.forecast.prior import Prior
+from dbcache.masks import fit_mask
+from dbcache.stats import Note, Reason
+from dbcache.stepcache.loop import Loop
+from dbcache.stepcache.profiles import ProfileUse
+
+FEWEST_STEPS = 3  # with fewer, the picture is poor even from a distilled model
+FEWEST_OF_A_LONG_RUN = 8  # the same, for a run that is longer than a distilled model's
+
+_CAUSES = {
+    Reason.FIRST: "each expert's first step computes",
+    Reason.NEW_INPUT: "a call with an input of another shape computes",
+    Reason.NEW_BRANCH: "a step with a new branch or other conditioning computes",
+    Reason.SIDE_EFFECT: "calls that write a cache or carry gradients compute",
+}
+
+
+class StepWork(NamedTuple):
+    """The blocks that a step's calls would run."""
+
+    first: int = 0  # those at the step's own sigma
+    all: int = 0  # and those of a sampler's further stages
+
+
+class Planner:
+    def __init__(self, config: DBCacheConfig, loop: Loop, profile: ProfileUse, note: Callable[[Note], None]) -> None:
+        self._config = config
+        self._profile = profile
+        self._note = note
+        self._steps = loop.path.steps
+        self._speedup = config.speedup and self._limited(config.speedup, config.min_steps)
+        pinned = fit_mask(config.plan, self._steps, loop.order, "plan")
+        self.plan = [step for step, computes in enumerate(pinned) if computes] or [0]  # the rest follows step 0
+        self.computed: list[int] = []
+        self._planned_for: tuple[Path, bool] | None = None
+        self._unplanned: dict[Reason, None] = {}  # why calls computed against the plan
+        self._blocks_run = 0
+        self._blocks_total = 0
+        self._work = StepWork()  # of this step so far
+        self._work_before = StepWork()
+
+    @property
+    def planned_count(self) -> int | None:
+        """How many steps the budget holds, if each costs the same. None for a pinned plan."""
+        if self._config.computed_steps is not None:
+            return min(self._config.computed_steps, self._steps)
+        return steps_within(self._steps, self._speedup) if self._speedup else None
+
+    def next_computed(self, step: int) -> int:
+        return next((planned for planned in self.plan if planned > step), self._steps)
+
+    def without_profile(self) -> None:
+        """Whoever gave nothing but a profile that does not fit gets the mild default, or a lower speedup."""
+        if self._config.rule == "floor" and self._speedup:
+            self._speedup = self._limited(min(self._speedup, MILD["speedup"]), int(MILD["min_steps"]))
+
+    def compute_all(self) -> None:
+        self._speedup = 1
+
+    def open_step(self) -> None:
+        if self._work.all:
+            self._work_before = self._work
+        self._work = StepWork()
+
+    def replan(self, step: int, loop: Loop, size: int, *, reserve: int, reuses: bool) -> bool:
+        """Plan the steps from `step` on, unless the present plan still holds. Returns whether the plan is new.
+
+        `reserve` steps are kept for experts that have yet to run. A loop that `reuses` its outputs has no forecast.
+        """
+        if self.planned_count is None or not self.computed:
+            return False
+        left = self._steps - step
+        count = min(max(self._affordable(step) - min(reserve, left - 1), 0), left)
+        if count == sum(planned >= step for planned in self.plan) and self._planned_for == (loop.path, reuses):
+            return False
+        self._planned_for = loop.path, reuses
+        required = self._required(loop, count, reuses)
+        prior = Prior(loop.path, size)
+        tuned = self._profile.plan(step, count, required)
+        self.plan = tuned or best_plan(prior, self.computed[-1], step, count, required)
+        self._profile.record(self.plan, required)
+        return True
+
+    def computes_stage(self, step: int) -> bool:
+        """Whether a computed step's further stage computes too. Under a speedup, first stages have the first claim."""
+        if not self._speedup or self._speedup == 1 or step == 0:
+            return True
+        left = self._steps - 1 - step
+        each = max(self._work_before.all, self._work.all + self._work.first)
+        foreseen = self._blocks_total + self._work.first + (each * (left - 1) + self._work.first if left else 0)
+        return foreseen / self._speedup - self._blocks_run >= (left + 1) * self._work.first - 1e-9
+
+    def charge(self, blocks: int, stage: int, reason: Reason | None) -> None:
+        """Count a call. A skipped one has no `reason`."""
+        self._blocks_total += blocks
+        self._work = StepWork(self._work.first + (0 if stage else blocks), self._work.all + blocks)
+        if reason is not None:
+            self._blocks_run += blocks
+        if reason not in (None, Reason.PLAN):
+            self._unplanned[reason] = None
+
+    def conclude(self, further_calls: int = 0) -> None:
+        """After the last step, say what could not be held. That step may still skip some `further_calls`."""
+        config = self._config
+        count = config.computed_steps
+        if count is not None:
+            budget = f"computed_steps={count}"
+            missed = len(self.computed) > count
+        elif self._speedup:
+            budget = f"speedup={self._speedup:g}"
+            total = self._blocks_total + further_calls * self._work.first
+            missed = total < self._blocks_run * self._speedup - 1e-6
+        else:
+            return
+        self._warn_of_too_few_steps(budget)
+        warmup = config.forced_steps
+        if self.computed[:warmup] != list(range(min(warmup, self._steps))):
+            self._note(Note("warmup_cut", f"warmup={warmup} was cut short, to hold {budget}"))
+        if missed:
+            causes = " and ".join(_CAUSES[reason] for reason in self._unplanned)
+            otherwise = _CAUSES[Reason.FIRST] if len(self.computed) == 1 else "the later steps made fewer calls"
+            self._note(Note("speedup_missed", f"{budget} was missed, because {causes or otherwise}"))
+
+    def _affordable(self, step: int) -> int:
+        """How many more steps may compute, if the later ones make as many calls as the last did."""
+        if self._config.computed_steps is not None:
+            return self._config.computed_steps - len(self.computed)
+        assert self._speedup
+        work = self._work_before
+        foreseen = self._blocks_total + (self._steps - step - 1) * work.all + work.first  # a last step has one stage
+        unspent = foreseen / self._speedup - self._blocks_run
+        return self._steps if self._speedup == 1 else math.floor(unspent / max(work.first, 1) + 1e-9)
+
+    def _required(self, loop: Loop, count: int, reuses: bool) -> Sequence[int]:
+        """The most needed come first."""
+        last = self._steps - 1
+        required = [loop.path.switch or 0, *loop.jumps, *range(min(self._config.forced_steps, self._steps))]
+        if count >= 4 * len(loop.jumps):  # a gap that ends at a jump gets no payback
+            required += [jump - 1 for jump in loop.jumps]
+        if reuses:
+            required.append(last)  # no forecast makes up for a skipped last step
+        if loop.order == 2:
+            required += [last, last - 1]  # Heun's last correction is a large one
+        return required
+
+    def _limited(self, speedup: float, min_steps: int) -> float:
+        if speedup > 1 and self._steps <= min_steps:
+            text = f"nothing is skipped in a run of at most min_steps={min_steps} steps, as a distilled model's"
+            self._note(Note("few_steps", f"{text}. To skip some of them all the same, give computed_steps"))
+        return max(min(speedup, self._steps / max(min_steps, 1e-9)), 1)
+
+    def _warn_of_too_few_steps(self, budget: str) -> None:
+        is_long = self._steps > MILD["min_steps"] and self._config.rule != "floor"
+        fewest = FEWEST_OF_A_LONG_RUN if is_long else FEWEST_STEPS
+        if len(self.computed) < min(fewest, self._steps):
+            text = f"{self._steps} steps cannot bear {budget}: expect a poor picture from fewer than {fewest} computed"
+            self._note(Note("too_few_steps", f"{text} steps. Give computed_steps={fewest} or more"))

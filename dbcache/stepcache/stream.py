@@ -1,0 +1,240 @@
+"""One output of the model over a request: it converts calls to x and v, and joins a forecaster to an observer."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dbcache.adapters.experts import Call
+from dbcache.forecast.first_step import read_first_step
+from dbcache.forecast.forecaster import BranchKey, Forecaster, History, LastCall, add_measured_shift
+from dbcache.forecast.observer import Observer, Step
+from dbcache.forecast.path import Path
+from dbcache.forecast.prediction import Conversion, predicts_v
+from dbcache.forecast.prior import Prior
+from dbcache.forecast.sketch import Sketcher
+from dbcache.stepcache.tape import Tape
+
+AS_GIVEN = Conversion(1, 0, 1)
+
+
+class Sketches(NamedTuple):
+    """Of one step. Each has three axes, and the last two are rows and values. A latent that is unknown has no rows."""
+
+    before: Tensor  # the model's input at this step
+    after: Tensor  # and at the next
+    outputs: Tensor  # the v that the loop got. After a computed step also v itself, its move, and a tape's terms
+
+
+class ComputedStep(NamedTuple):
+    """What holds for every stream and branch of a computed step."""
+
+    next_computed: int
+    jumps: bool  # whether v is another function from here on
+    share: Tensor | None = None  # a limit on how far the move that ends here is taken for the model's own
+    mix: Sequence[float] = ()  # a profile's measured shift
+
+
+class Stream:
+    """Until its first step has shown what the model predicts, it keeps inputs and outputs as they were given."""
+
+    def __init__(self, prior: Prior, step: int, size: int, device: torch.device, tape: Tape | None) -> None:
+        self.forecaster = Forecaster(prior, step)
+        self.observer: Observer | None = None
+        self.has_skipped = False
+        self._tape = tape
+        self._sketch = Sketcher(size, device)
+        # Of the latest step:
+        self._step = -1
+        self._first_branch: BranchKey = ("", "")
+        self._computed: ComputedStep | None = None
+        self._share: Tensor | None = None
+        self._latent: Tensor | None = None
+        self._outputs: list[Tensor] = []
+
+    @property
+    def path(self) -> Path:
+        return self.forecaster.prior.path
+
+    def set_path(self, path: Path, size: int) -> None:
+        """What the first step has shown still holds."""
+        if self.observer is not None:
+            path = replace(path, prediction=self.path.prediction, adds_noise=self.path.adds_noise)
+        self.forecaster.prior = Prior(path, size)
+
+    def forecast(self, call: Call, latent: Tensor | None) -> Tensor:
+        """The output for a skipped call."""
+        self._enter(call, latent, None)
+        self.has_skipped = True
+        history = self.forecaster.histories[call.key]
+        if self.observer is None:
+            return history.v.clone()
+        x = self._follow_noise(call, latent)
+        v = self.forecaster.predict(call.key, call.step, max(call.part, 0) if call.stage else 0, self.observer.trust)
+        return self._feed(call, latent, x, v)
+
+    def learn(self, call: Call, latent: Tensor | None, output: Tensor, step: ComputedStep | None) -> Tensor | None:
+        """From a computed call, of a computed `step` or of a skipped one. Gives the output to return, if it differs."""
+        forecaster = self.forecaster
+        is_first = self._enter(call, latent, step)
+        is_new = call.is_new or call.key not in forecaster.histories
+        if is_first and step is not None:
+            self._open_computed_step(call.step, step, jumps=step.jumps or is_new)
+        x = self._follow_noise(call, latent)
+        v = self._conversion(call).v(latent, output)
+        if is_new and (self._computed is None or self._share is not None or call.stage):
+            forecaster.start_branch(call.key, v, like=None if is_first else self._first_branch)
+        elif self._computed is not None and not call.stage:
+            forecaster.update(call.key, v)
+        history = forecaster.histories[call.key]
+        terms = self._terms(history) if self._computed is not None and not call.stage else []
+        if terms and self._computed is not None and latent is not None and self.observer is not None:
+            x = self._conversion(call).x(latent) if x is None and any(self._computed.mix) else x
+            add_measured_shift(history, x, self.observer.trust, self._computed.mix)
+        fed = forecaster.with_shift(call.key, call.step, v)
+        result = self._feed(call, latent, x, fed, terms)
+        return None if history.shift is None else result.clone() if result is history.v else result
+
+    def sketches(self, next_latent: Tensor | None) -> Sketches | None:
+        """Of the step that has just ended, if the stream had a part in it."""
+        if not self._outputs:
+            return None
+        outputs = torch.cat(self._outputs, 1) if len(self._outputs) > 1 else self._outputs[0]
+        self._outputs = []
+        unknown = outputs[:1, :0]
+        before = unknown if self._latent is None else self._latent[None]
+        return Sketches(before, unknown if next_latent is None else self._sketch(next_latent)[None], outputs)
+
+    def check_first_step(self, sketches: Sketches, *, checks: bool, is_known: bool) -> bool:
+        """Find out what the model predicts, and convert what is stored. Returns whether the loop is as assumed."""
+        before, after, outputs = (each[0] for each in sketches)
+        path = self.path
+        samples = len(next(iter(self.forecaster.histories.values())).v)
+        fits = True
+        if checks and before.numel() and before.shape == after.shape and not before.is_meta:
+            # The request's one wait for the device. With a wrong parameterisation, the payback would do harm.
+            on_host = torch.cat([before, after, outputs]).cpu().numpy().astype(np.float64)
+            path, samples, fits = read_first_step(path, *np.split(on_host, [len(before), 2 * len(before)]))
+        needs_latent = bool(path.prediction(self._step, path.sigma[self._step]).from_x)
+        fits = (fits or is_known) and bool(before.numel() or not needs_latent)
+        if not fits:
+            path = replace(path, prediction=predicts_v)  # under which outputs stay as they were given
+        self.forecaster.prior = Prior(path, self.forecaster.prior.size)
+        self.observer = Observer(before[:samples] if before.numel() else outputs[:samples])
+
+        conversion = self._conversion_at(self._step)
+        for history in self.forecaster.histories.values():
+            latent = None if history.last_call is None else history.last_call.x
+            history.v = conversion.v(latent, history.v)
+            if latent is not None:
+                history.last_call = LastCall(conversion.x(latent), history.v, path.sigma[self._step])
+        if before.numel() and len(outputs) % samples == 0:
+            sketches.outputs[:2] = conversion.v(before[:samples].repeat(len(outputs) // samples, 1), outputs)
+        return fits
+
+    def after_first_step(self, next_computed: int, mix: Sequence[float]) -> None:
+        """A profile's shift for the first step is paid from the second, since only then is the profile known to fit."""
+        if self.observer is None:
+            return
+        for history in self.forecaster.histories.values():
+            if history.last_call is not None:
+                add_measured_shift(history, history.last_call.x, self.observer.trust, mix)
+            if not self.path.adds_noise:
+                history.last_call = None
+        if any(mix):
+            self.forecaster.pay_over(self._step + 1, next_computed)
+
+    def observe(self, sketches: Sketches, next_step: int) -> None:
+        """Learn from the step that has just ended."""
+        observer = self.observer
+        assert observer is not None
+        step = self._step
+        samples = len(observer.trust)
+        rows = sketches.outputs.shape[1]
+        if rows % samples:  # the batch has changed in a way that guidance does not explain
+            return
+        fed, *terms = sketches.outputs.reshape(len(sketches.outputs), rows // samples, samples, -1)
+        before = sketches.before[0, :samples]
+        after = sketches.after[0, :samples]
+        moves = next_step == step + 1 and self.path.sigma[next_step] < self.path.sigma[step]
+        if moves and len(before) == len(after) == samples:
+            to_x = self._conversion_at(next_step).to_x
+            move = (after if to_x == 1 else after * to_x).sub(before, alpha=self._conversion_at(step).to_x)
+            observer.add_step(Step(move, fed, self.path.sigma[next_step]), after)
+        if self._tape is not None and len(before) == samples:
+            self._record(self._tape, self._conversion_at(step).x(before), fed, terms)
+        if terms and self._share is not None:
+            observer.learn(terms[0], terms[1], self.forecaster.prior.top_move(self.forecaster.gaps[-1]), self._share)
+        elif terms and not self.forecaster.gaps:
+            observer.forget_move()
+
+    def _enter(self, call: Call, latent: Tensor | None, computed: ComputedStep | None) -> bool:
+        """Whether the call is the stream's first in its step."""
+        if call.step == self._step:
+            return False
+        self._step = call.step
+        self._first_branch = call.key
+        self._computed = computed
+        self._share = None
+        self._latent = None if latent is None else self._sketch(latent)
+        return True
+
+    def _open_computed_step(self, index: int, step: ComputedStep, *, jumps: bool) -> None:
+        if self.observer is None:
+            return
+        share = self.observer.end_gap()
+        if not jumps:
+            self._share = share if step.share is None else share * step.share
+        self.forecaster.open_computed_step(index, step.next_computed, self.observer.trust, self._share)
+
+    def _follow_noise(self, call: Call, latent: Tensor | None) -> Tensor | None:
+        """Gives x, where the next call will need it."""
+        if latent is None or not (self.observer is None or self.path.adds_noise):
+            return None
+        x = self._conversion(call).x(latent)
+        if self.observer is not None and not call.is_new and call.key in self.forecaster.histories:
+            self.forecaster.follow_noise(call.key, x, self._sigma(call))
+        return x
+
+    def _feed(
+        self, call: Call, latent: Tensor | None, x: Tensor | None, v: Tensor, terms: Sequence[Tensor] = ()
+    ) -> Tensor:
+        """Note what the loop gets, and convert it to an output."""
+        if x is not None and (self.observer is not None or not call.stage):
+            self.forecaster.histories[call.key].last_call = LastCall(x, v, self._sigma(call))
+        if not call.stage:
+            fed = self._sketch(v)
+            self._outputs.append(torch.stack([fed, *terms]) if terms else fed[None])
+        output = self._conversion(call).output(latent, v)
+        return output.clone() if output is v and x is not None else output
+
+    def _terms(self, history: History) -> list[Tensor]:
+        """Sketches of v and of its last move. A tape also needs the move before, and the payback."""
+        v = self._sketch(history.v)
+        earlier, move = [None, None, *history.moves][-2:]
+        wanted = [move, earlier, history.shift] if self._tape else [move]
+        return [v, *(0 * v if each is None else self._sketch(each) for each in wanted)]
+
+    def _record(self, tape: Tape, x: Tensor, fed: Tensor, terms: Sequence[Tensor]) -> None:
+        observer = self.observer
+        assert observer is not None
+        tape.add_latent(x)
+        if terms:
+            v, move, earlier, payback = map(observer.guided, terms)
+            tape.add_terms([x, v, move, earlier, observer.trust * move, payback])
+        if self._step == self.path.steps - 1:  # no call sees the result, but any solver's last step is Euler's
+            observer.end_gap()
+            tape.add_latent(x.add(observer.guided(fed), alpha=self.path.sigma[-1] - self.path.sigma[-2]))
+
+    def _sigma(self, call: Call) -> float:
+        start, end = self.path.sigma[call.step : call.step + 2]
+        return float(start + call.part * (end - start))
+
+    def _conversion(self, call: Call) -> Conversion:
+        return AS_GIVEN if self.observer is None else self.path.prediction(call.step, self._sigma(call))
+
+    def _conversion_at(self, step: int) -> Conversion:
+        return self.path.prediction(step, self.path.sigma[step])
