@@ -14,12 +14,14 @@ from dbcache.forecast.sketch import dot
 USUAL_MOVE = 0.1  # of v, until a move has been seen
 EDIT_RATIO = 3  # a usual move's energy over an edit's, from which the edit does not matter
 STEADY = 4  # what the outputs leave unexplained is an edit if it is this many times as much as in other steps
+RIDGE = 1e-4
 MOST_STEPS = 64  # that are kept of one gap
 
 
 class Step(NamedTuple):
     move: Tensor  # of x
     fed: Tensor  # the v of each branch, as the loop got it
+    fed_before: Tensor  # at the step before
     sigma: float  # after the step
 
 
@@ -30,16 +32,19 @@ class Observer:
         self.saw_edit = torch.zeros_like(self.trust, dtype=torch.bool)
         self._is_stepped = torch.ones_like(first_latent, dtype=torch.bool)  # reference tokens are not
         self._steps: list[Step] = []  # since the last computed one
+        self._fed: Tensor | None = None  # at the latest step
         self._unexplained: list[Tensor] = []  # of the step before those
         self._guidance: Tensor | None = None  # the weight of each branch
         self._move: Tensor | None = None  # the guided v's last
         self._usual_energy: Tensor | None = None  # of a move
 
-    def add_step(self, step: Step, latent: Tensor) -> None:
-        """`latent` is the model's input after the step."""
-        if self._steps and self._steps[-1].fed.shape != step.fed.shape:
+    def add_step(self, fed: Tensor, move: Tensor, latent: Tensor, sigma: float) -> None:
+        """The outputs that the loop got, the `move` of x, and the model's input and its sigma after the step."""
+        if self._fed is None or self._fed.shape != fed.shape:
             self._steps = []
-        self._steps = [*self._steps[-MOST_STEPS:], step]
+            self._fed = fed
+        self._steps = [*self._steps[-MOST_STEPS:], Step(move, fed, self._fed, sigma)]
+        self._fed = fed
         self._is_stepped = latent != self._first_latent
 
     def end_gap(self) -> Tensor:
@@ -81,20 +86,22 @@ class Observer:
         self._move = None
 
     def _explain(self, steps: list[Step]) -> tuple[Tensor, Tensor]:
-        """Regress each move of x on that step's outputs. Gives the last step's guidance, and each residual's energy."""
+        """Regress each move of x on that step's outputs. Gives the last step's guidance, and each residual's energy.
+
+        Their change since the step before is a regressor too, for multistep solvers and for guidance with momentum.
+        """
+        branches = len(steps[0].fed)
         moves = torch.stack([step.move for step in steps])  # step, sample, value
-        fed = torch.stack([step.fed for step in steps], 1) * self._is_stepped  # branch, step, sample, value
+        fed = torch.stack([step.fed for step in steps], 1)  # branch, step, sample, value
+        change = fed - torch.stack([step.fed_before for step in steps], 1)
         # Branches are nearly parallel, so the first and the others' differences from it make a better basis.
-        fed[1:] -= fed[0]
-        if len(fed) == 1:
-            weights = (dot(fed, moves) / dot(fed, fed)).nan_to_num_(0, 0, 0)
-        else:
-            gram = dot(fed[:, None], fed)[..., 0].permute(2, 3, 0, 1)
-            gram.diagonal(dim1=2, dim2=3).mul_(1 + 1e-5).add_(1e-20)
-            solved = torch.linalg.solve_ex(gram, dot(fed, moves).permute(1, 2, 0, 3)).result
-            weights = solved.permute(2, 0, 1, 3).nan_to_num(0, 0, 0)
-        residual = moves - (weights * fed).sum(0)
-        guidance = (weights[:, -1] / weights[0, -1]).nan_to_num_(0, 0, 0)
+        basis = torch.cat([fed[:1], fed[1:] - fed[0], change[:1], change[1:] - change[0]]).mul_(self._is_stepped)
+        gram = torch.stack([dot(basis, each)[..., 0] for each in basis]).permute(2, 3, 0, 1)
+        gram.diagonal(dim1=2, dim2=3).mul_(1 + RIDGE).add_(1e-20)
+        solved = torch.linalg.solve_ex(gram, dot(basis, moves).permute(1, 2, 0, 3)).result
+        weights = solved.permute(2, 0, 1, 3).nan_to_num(0, 0, 0)
+        residual = moves - (weights * basis).sum(0)
+        guidance = (weights[:branches, -1] / weights[0, -1]).nan_to_num_(0, 0, 0)
         guidance[0] = 1 - guidance[1:].sum(0)
         return guidance, dot(residual, residual)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from dbcache.adapters.experts import Call
 from dbcache.forecast.first_step import read_first_step
 from dbcache.forecast.forecaster import BranchKey, Forecaster, History, LastCall, add_measured_shift
-from dbcache.forecast.observer import Observer, Step
+from dbcache.forecast.observer import Observer
 from dbcache.forecast.path import Path
 from dbcache.forecast.prediction import Conversion, predicts_v
 from dbcache.forecast.prior import Prior
@@ -163,7 +163,7 @@ class Stream:
         if moves and len(before) == len(after) == samples:
             to_x = self._conversion_at(next_step).to_x
             move = (after if to_x == 1 else after * to_x).sub(before, alpha=self._conversion_at(step).to_x)
-            observer.add_step(Step(move, fed, self.path.sigma[next_step]), after)
+            observer.add_step(fed, move, after, self.path.sigma[next_step])
         if self._tape is not None and len(before) == samples:
             self._record(self._tape, self._conversion_at(step).x(before), fed, terms)
         if terms and self._share is not None:
