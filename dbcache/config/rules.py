@@ -36,7 +36,8 @@ def check_together(settings: Settings) -> None:
         raise ValueError(
             f"{settings[rule].origin} cannot be combined with "
             f"{', '.join(settings[name].origin for name in clashes)}. Choose one way: a speedup or computed_steps "
-            "plans the steps, for a known latency; a plan pins them; the threshold rule and masks decide as you tune them"
+            "plans the steps, for a known latency; a plan pins them; the threshold rule and masks decide as "
+            "you tune them"
         )
     if values.get("profile") and rule in ("threshold", None):
         raise ValueError(

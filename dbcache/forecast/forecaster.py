@@ -137,7 +137,8 @@ class Forecaster:
             self.histories[branch] = History(v, other.moves, other.shift)
 
     def rename(self, names: Mapping[BranchKey, BranchKey]) -> None:
-        self.histories = {names.get(branch, branch): history for branch, history in self.histories.items()}
+        """Other branches are dropped."""
+        self.histories = {names[branch]: history for branch, history in self.histories.items() if branch in names}
 
     def follow_noise(self, branch: BranchKey, x: Tensor, sigma: float) -> None:
         """What Euler's method does not explain of x, such as fresh noise, moves v too."""

@@ -46,6 +46,7 @@ class Outputs:
         self._note = note
         self._streams: dict[tuple[int, int], Stream] = {}  # by their place among the outputs, and their size
         self._layouts: dict[tuple[int, int], Layout] = {}  # as in the latest step's first call
+        self._branches: dict[BranchKey, None] = {}  # of the latest step, in the order of their calls
         self._step = -1  # of the latest call
         self._first_size = 0
 
@@ -73,8 +74,7 @@ class Outputs:
             self._loop = loop
             for (index, _), stream in self._streams.items():
                 stream.set_path(self._path_of(index), self.size)
-        if loop.problem is not None:
-            self._fall_back(loop.problem)
+        self.problem = self.problem or loop.problem
 
     def open_step(self, call: Call, plan: Sequence[int], *, is_new_plan: bool, changed: bool) -> Agreement:
         """Agree with the other ranks, and learn from how the latent has moved since the last step."""
@@ -124,9 +124,13 @@ class Outputs:
 
     def hand_over(self, old: str, new: str) -> None:
         """The next expert's branches go on from the moves of the last one's."""
-        self.stored = {key: each for key, each in self.stored.items() if key[0] != old}
+        own = [name for expert, name in self._branches if expert == old]
+        # Branches that the pipeline does not name are numbered in the order of their first calls.
+        names = {(old, name): (new, str(place) if name.isdigit() else name) for place, name in enumerate(own)}
+        names |= {key: key for key in self._branches if key[0] != old and key not in names.values()}
+        self.stored = {key: each for key, each in self.stored.items() if names.get(key) == key}
         for stream in self._streams.values():
-            stream.forecaster.rename({key: (new, key[1]) for key in stream.forecaster.histories if key[0] == old})
+            stream.forecaster.rename(names)
 
     def close(self, *, completed: bool) -> None:
         if completed and self._tape is not None:
@@ -162,15 +166,11 @@ class Outputs:
                     stream.set_path(replace(path, adds_noise=self.path.adds_noise), self.size)
                 is_known = self._loop.is_known or place > 0
                 if not stream.check_first_step(sketches, checks=is_first, is_known=is_known) and not place:
-                    self._fall_back(_NOT_AS_ASSUMED)
+                    self.problem = self.problem or _NOT_AS_ASSUMED
                 if not is_first:
                     stream.after_first_step(next_step, ())
             if sketches is not None:
                 stream.observe(sketches, next_step)
-
-    def _fall_back(self, problem: str) -> None:
-        if self.problem is None:
-            self.problem = problem
 
     def _layouts_of(self, call: Call, outputs: Sequence[Tensor]) -> list[Layout]:
         stored = self.stored.get(call.key)
@@ -186,6 +186,8 @@ class Outputs:
         if call.step != self._step:
             self._step = call.step
             self._layouts = keyed
+            self._branches = {}
+        self._branches[call.key] = None
         for key, layout in keyed.items():
             if key not in self._streams:
                 prior = Prior(self._path_of(key[0]), self.size)
