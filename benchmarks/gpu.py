@@ -70,8 +70,8 @@ def planning_seconds(scheduler, steps):
     scheduler.set_timesteps(steps, device=DEVICE)
     scheduler.set_begin_index(0)
     start = time.perf_counter()
-    solver = measure_solver(Schedule(steps, lambda: scheduler))
-    best_plan(Prior(solver.path), 0, 1, steps // SPEEDUP - 1)
+    path = measure_solver(Schedule(steps, lambda: scheduler)).path
+    best_plan(Prior(path), 0, 1, steps // SPEEDUP - 1)
     return time.perf_counter() - start
 
 

@@ -69,18 +69,11 @@ def rows(title, seed=FIRST_SEED):
         row = {"subject": title, "`speedup=`": f"{tuning.speedup:g}"}
         row["fewer steps"] = cell(generate(seed, num_inference_steps=int(steps / tuning.speedup)))
         for name, used in {"default": None, "with the profile": profile}.items():
-            cache = dbcache.enable_cache(pipe, speedup=tuning.speedup, profile=used)
-            row[name] = cell(result := generate(seed))
+            dbcache.enable_cache(pipe, speedup=tuning.speedup, profile=used)
+            row[name] = cell(generate(seed))
         dbcache.disable_cache(pipe)
         row["what won"] = "plan and shifts" if tuning.mixes else "plan" if tuning.plan else "default"
-        yield row | {"estimates within 2x": near(cache.stats.estimated_error, result, reference)}
-
-
-def near(estimated, result, reference):
-    if estimated is None:
-        return "none given"
-    true = (result - reference).flatten(1).norm(dim=1) / reference.flatten(1).norm(dim=1)
-    return f"{((torch.tensor(estimated) / true).log2().abs() <= 1).float().mean():.0%}"
+        yield row
 
 
 def sections():

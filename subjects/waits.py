@@ -3,6 +3,7 @@
 import sys
 import warnings
 from contextlib import ExitStack, contextmanager
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -56,25 +57,34 @@ def _caused_by_us():
     return file.startswith(OURS) and file != cpu.__file__  # a GPU runs other kernels
 
 
-def waits_by_step(pipe, call):
-    """Run the call. Returns the waits as its request opens, and a list of those in each step."""
-    counts = [0]
+@contextmanager
+def waits(device):
+    """Yields a list that grows by one entry for each wait."""
+    seen = []
 
     def report():
-        counts[-1] += _caused_by_us()
+        if _caused_by_us():
+            seen.append(None)
+
+    with _real_waits(report) if device == "cuda" else _WouldWait(report):
+        yield seen
+
+
+def waits_by_step(pipe, call):
+    """Run the call. Returns the waits as its request opens, and a list of those in each step."""
+    marks = []
 
     def begin_loop(*_):
-        if len(counts) == 1:
-            counts.append(0)
+        if not marks:
+            marks.append(len(seen))
 
     def end_step(pipe, step, timestep, tensors):
-        counts.append(0)
+        marks.append(len(seen))
         return tensors
 
     with ExitStack() as stack:
         for model in find_experts(pipe).values():
             stack.enter_context(model.register_forward_pre_hook(begin_loop))
-        stack.enter_context(_real_waits(report) if pipe.device.type == "cuda" else _WouldWait(report))
+        seen = stack.enter_context(waits(pipe.device.type))
         generate(pipe, call | {"callback_on_step_end": end_step})
-    opening, *steps, afterwards = counts
-    return opening, [*steps[:-1], steps[-1] + afterwards]
+    return marks[0], [end - start for start, end in pairwise([*marks[:-1], len(seen)])]

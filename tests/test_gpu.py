@@ -149,7 +149,8 @@ def test_only_a_probe_waits_for_the_device_and_only_once(builder, policy, more):
     probed = [decision.step for decision in cache.stats.decisions if decision.difference is not None]
     assert any(skips(cache)) and bool(probed) == (policy == "dynamic")
     assert bool(opening) == ("payback" in more)  # it reads the schedule
-    waits[-1] -= "payback" in more  # and the estimated error
+    waits[1] -= "payback" in more  # checks the first step
+    waits[-1] -= "payback" in more  # and asks whether the latent was edited
     assert waits == [probed.count(step) for step in range(STEPS)]
 
 
@@ -170,13 +171,13 @@ def test_the_gpu_steers_as_the_cpu_does(builder, config, monkeypatch):
 
 
 @both_families
-def test_a_calibrated_speedup_in_bf16_is_close_and_waits_only_after_the_last_step(builder):
+def test_a_calibrated_speedup_in_bf16_is_close_and_waits_only_after_the_first_and_last_steps(builder):
     pipe, call = on_gpu(builder)
     expected = generate(pipe, call).float()
     cache = enable_cache(
         pipe, DBCacheConfig(speedup=2, profile=dbcache.calibrate(pipe, [call | {"latents": None}] * 4, speedups=[2]))
     )
-    assert waits_by_step(pipe, call)[1] == [0] * (STEPS - 1) + [1]
+    assert waits_by_step(pipe, call)[1] == [0, 1, *[0] * (STEPS - 3), 1]
     assert any(skips(cache))
     assert (generate(pipe, call).float() - expected).norm() < 0.05 * expected.norm()
 

@@ -43,6 +43,7 @@ class Branch:
     earlier: list[dict[str, Fingerprint | float]] = field(default_factory=list)  # the inputs of the calls before
     differed: set[str] | None = None  # from the call before, if there was one
     varying: set[str] = field(default_factory=set)  # those that keep differing, as a ControlNet's signal does
+    was_edited: bool = False  # so that its call computed
 
 
 class Branches:
@@ -99,7 +100,9 @@ class Branches:
             new.name, new.earlier = old.name, [*old.earlier, old.inputs][-_LONGEST_CYCLE + 1 :]
             new.varying = new.differed if old.differed is None else new.differed & old.differed
             # A fade is a change where it starts and where it ends.
-            edited = switched or new.differed != old.varying & new.inputs.keys() or _returns(new, old.earlier)
+            starts = not new.differed <= old.varying
+            ends = not (old.varying & new.inputs.keys() <= new.differed or old.was_edited)
+            edited = new.was_edited = switched or starts or ends or _returns(new, old.earlier)
         known[new.name] = new
         self._first = self._first or (label, new)
         self._now.add((expert, new.name))

@@ -106,35 +106,35 @@ class Forecaster:
 
     def update(self, branch: BranchKey, v: Tensor) -> None:
         """Learn from a branch's computed v, which this takes over and may change."""
-        history = self.histories.setdefault(branch, History(v))
-        if history.v.shape != v.shape:  # the batch has changed
-            history = self.histories[branch] = History(v)
+        history = self.histories.get(branch)
         payback = self._payback
-        unpaid = history.shift * self._unpaid if history.shift is not None and self._unpaid else None
-        shift = unpaid
-        if payback is None:
-            history.moves = history.moves if self.gaps else []
-        else:
-            move = (v - history.v).nan_to_num_(0, 0, 0).mul_(for_rows(payback.share, v))
-            moves = [*history.moves, move]
-            if payback.of_moves:
-                shift = mix(moves[::-1], [for_rows(each, v) for each in payback.of_moves[::-1]])
-                shift = shift if unpaid is None else shift.add_(unpaid)
-            if shift is not None:
-                # (7) The model saw x before the shift.
-                v.addcmul_(for_rows(payback.dv_dx, v), shift)
-                move.addcmul_(for_rows(payback.dv_dx, v), shift)
-            history.moves = moves[-MOVES:]
-        history.v = v
-        history.shift = shift
-
-    def start_branch(self, branch: BranchKey, v: Tensor, like: BranchKey | None) -> None:
-        """For a branch that is new in mid-step. Guidance would magnify a payback that only the others have."""
-        other = self.histories.get(like) if like else None
-        if other is None or other.v.shape != v.shape:
+        if history is None or history.v.shape != v.shape:
             self.histories[branch] = History(v)
-        else:
-            self.histories[branch] = History(v, other.moves, other.shift)
+            return
+        if payback is None:
+            self.histories[branch] = History(v, history.moves if self.gaps else [])
+            return
+        move = (v - history.v).nan_to_num_(0, 0, 0).mul_(for_rows(payback.share, v))
+        moves = [*history.moves, move]
+        shift = history.shift * self._unpaid if history.shift is not None and self._unpaid else None
+        if payback.of_moves:
+            new = mix(moves[::-1], [for_rows(each, v) for each in payback.of_moves[::-1]])
+            shift = new if shift is None else new.add_(shift)
+        if shift is not None:  # (7) The model saw x before the shift.
+            v.addcmul_(for_rows(payback.dv_dx, v), shift)
+            move.addcmul_(for_rows(payback.dv_dx, v), shift)
+        self.histories[branch] = History(v, moves[-MOVES:], shift)
+
+    def start_branch(self, branch: BranchKey, v: Tensor, first: BranchKey, shares_latent: Tensor | None) -> None:
+        """For a branch that is new in mid-step. If it shares the `first` one's latent, it takes that one's payback.
+
+        Guidance would magnify a payback that only the other branches have.
+        """
+        other = self.histories.get(first)
+        history = self.histories[branch] = History(v)
+        if shares_latent is not None and other is not None and other.v.shape == v.shape:
+            history.moves = [move * shares_latent for move in other.moves]
+            history.shift = None if other.shift is None else other.shift * shares_latent
 
     def rename(self, names: Mapping[BranchKey, BranchKey]) -> None:
         """Other branches are dropped."""

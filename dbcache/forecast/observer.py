@@ -11,7 +11,7 @@ from torch import Tensor
 from dbcache.forecast import constants
 from dbcache.forecast.sketch import dot
 
-USUAL_MOVE = 0.1  # of v, until a move has been seen
+LEAST_MOVE = 0.1  # of v. An edit that moves it by much less does no harm
 EDIT_RATIO = 3  # a usual move's energy over an edit's, from which the edit does not matter
 STEADY = 4  # what the outputs leave unexplained is an edit if it is this many times as much as in other steps
 RIDGE = 1e-4
@@ -36,7 +36,7 @@ class Observer:
         self._unexplained: list[Tensor] = []  # of the step before those
         self._guidance: Tensor | None = None  # the weight of each branch
         self._move: Tensor | None = None  # the guided v's last
-        self._usual_energy: Tensor | None = None  # of a move
+        self._usual_energy = torch.zeros_like(self.trust)  # of a move
 
     def add_step(self, fed: Tensor, move: Tensor, latent: Tensor, sigma: float) -> None:
         """The outputs that the loop got, the `move` of x, and the model's input and its sigma after the step."""
@@ -59,9 +59,8 @@ class Observer:
         self._unexplained = energies[-1:]
         # What comes at every step, such as inpainting, noise or rounding, is part of how the latent moves.
         edit = (most - STEADY * least).clamp_(min=0)
-        if self._usual_energy is None:
-            self._usual_energy = USUAL_MOVE**2 * dot(steps[0].fed[0], steps[0].fed[0])
-        share = (self._usual_energy / (EDIT_RATIO * edit)).nan_to_num_(1).clamp_(max=1)
+        usual = LEAST_MOVE**2 * dot(steps[0].fed[0], steps[0].fed[0]) + self._usual_energy
+        share = (usual / (EDIT_RATIO * edit)).nan_to_num_(1).clamp_(max=1)
         self.saw_edit |= share < 0.5
         return share
 
@@ -79,8 +78,7 @@ class Observer:
         move = self.guided(move)
         self.trust = share * trust(move, self._move, self.guided(v), top_move)
         self._move = move
-        energy = dot(move, move)
-        self._usual_energy = energy if self._usual_energy is None else self._usual_energy.lerp(energy, share**2)
+        self._usual_energy = self._usual_energy.lerp(dot(move, move), share**2)
 
     def forget_move(self) -> None:
         self._move = None

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 WIDTH = 8192  # a cosine between two sketches is then right to about 0.02
+_GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread most evenly
 
 
 class Sketcher:
@@ -25,7 +26,7 @@ class Sketcher:
     @functools.cached_property
     def _positions(self) -> Tensor:
         """A stride that shares no factor with any axis meets every channel, row and column alike."""
-        stride = next(each for each in count(int(0.618 * self._size)) if math.gcd(each, self._size) == 1)
+        stride = next(each for each in count(int(_GOLDEN * self._size)) if math.gcd(each, self._size) == 1)
         return (torch.arange(WIDTH, device=self._device) * stride % self._size).sort().values
 
 

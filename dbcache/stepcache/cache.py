@@ -8,6 +8,7 @@ from torch import Tensor
 from dbcache.adapters.distributed import SyncGroup
 from dbcache.adapters.experts import Call, Expert, Record
 from dbcache.config import DBCacheConfig
+from dbcache.config.rules import BUDGETS
 from dbcache.hooks import Method
 from dbcache.stats import Note, Reason, Verdict
 from dbcache.stepcache.controlnet import ControlNet
@@ -17,6 +18,11 @@ from dbcache.stepcache.planner import Planner
 from dbcache.stepcache.profiles import ProfileUse
 from dbcache.stepcache.stream import ComputedStep
 from dbcache.stepcache.tape import Tape
+
+_ADDS_NOISE = (
+    "this sampler adds noise at each step, and then fewer steps do better than skipped ones. Lower the steps, or choose "
+    "a sampler that adds no noise"
+)
 
 
 class StepCache:
@@ -62,6 +68,8 @@ class StepCache:
         begins = bool(planner.computed) and not self._has_begun
         if begins and not self._profile.begin(loop, outputs.size, planner.planned_count):
             planner.without_profile()
+        if begins and loop.path.adds_noise:
+            self._heed_added_noise()
         # A change may show only after a call of its step was skipped. Then the next step computes in its place.
         changed = call.is_new or (call.after_change and self._computed is None)
         if planner.computed:
@@ -124,9 +132,20 @@ class StepCache:
         if self._outputs.problem is not None:
             self._profile.set_aside("the loop cannot be followed")
             self._planner.without_profile()
+        if self._outputs.path.adds_noise:
+            self._heed_added_noise()
         if self._ranks.same_input:  # other ranks hear of a new plan at the next step
             self._replan(step, loop)
         self._outputs.after_first_step(self._planner.next_computed(step - 1), self._profile.mix(0))
+
+    def _heed_added_noise(self) -> None:
+        """A skipped model cannot react to fresh noise, so fewer steps give the better picture."""
+        config = self._config
+        if config.rule is None:
+            self._planner.compute_all()
+            self._note(Note("adds_noise", f"nothing is skipped by default, since {_ADDS_NOISE}"))
+        elif config.rule in BUDGETS and (self._planner.planned_count or 0) < self._outputs.path.steps:
+            self._note(Note("adds_noise", f"the picture may suffer, since {_ADDS_NOISE}"))
 
     def _replan(self, step: int, loop: Loop) -> bool:
         reserve = len(self._unseen) if loop.expects_switch else 0  # each expert's first step computes

@@ -86,7 +86,9 @@ class Stream:
         x = self._follow_noise(call, latent)
         v = self._conversion(call).v(latent, output)
         if is_new and (self._computed is None or self._share is not None or call.stage):
-            forecaster.start_branch(call.key, v, like=None if is_first else self._first_branch)
+            forecaster.start_branch(
+                call.key, v, self._first_branch, None if is_first else self._is_first_latent(latent)
+            )
         elif self._computed is not None and not call.stage:
             forecaster.update(call.key, v)
         history = forecaster.histories[call.key]
@@ -181,6 +183,12 @@ class Stream:
         self._share = None
         self._latent = None if latent is None else self._sketch(latent)
         return True
+
+    def _is_first_latent(self, latent: Tensor | None) -> Tensor | None:
+        """Whether it is that of the step's first call. The answer stays on the device."""
+        if latent is None or self._latent is None or len(latent) != len(self._latent):
+            return None
+        return (self._sketch(latent) == self._latent).all()
 
     def _open_computed_step(self, index: int, step: ComputedStep, *, jumps: bool) -> None:
         if self.observer is None:

@@ -2,18 +2,14 @@
 
 import numpy as np
 import pytest
-import torch
 
-from dbcache import DBCacheConfig
 from dbcache.calibration import verdict
 from dbcache.calibration.search import Seen, Space
 from dbcache.calibration.shifts import fit_mixes, gram_of
 from dbcache.config.findings import Held
-from dbcache.config.profile import Conditions
 from dbcache.forecast.path import Path
 from dbcache.forecast.plan import best_plan
 from dbcache.forecast.prior import Prior
-from dbcache.stepcache.tape import WIDTH, Tape
 
 
 @pytest.mark.parametrize(
@@ -33,19 +29,6 @@ def test_a_challenger_must_win_clearly(gains, wins):
 def test_of_two_that_gain_alike_the_one_that_helps_the_worst_sample_wins():
     default = np.array([1.0] * 7 + [8])
     assert verdict.winner([default / [4, *[2] * 7], default / [*[2] * 7, 4]], default) == 1
-
-
-@pytest.mark.parametrize(("samples", "spread", "most", "least"), [(7, 0.1, 0, 0), (8, 0.3, 1, 0.95), (8, 1.1, 0.1, 0)])
-def test_an_estimate_is_given_only_if_it_was_shown_to_be_near(samples, spread, most, least):
-    """A spread of 1.1 octaves leaves 64% within a factor of 2."""
-    random = np.random.default_rng(0)
-
-    def draw():
-        return 3 * 2 ** random.normal(0, spread, samples), np.ones(samples)
-
-    scales = [verdict.error_scale(draw(), draw()) for _ in range(200)]
-    assert least <= np.mean([scale is not None for scale in scales]) <= most
-    assert all(1.5 < scale < 6 for scale in filter(None, scales))
 
 
 @pytest.mark.parametrize("samples", [1, 5, 22, 100])
@@ -78,11 +61,3 @@ def test_the_search_finds_a_hidden_plan_through_noise_and_keeps_the_required_ste
         seen.append(Seen(space.shape(plan), noisy - space.expected(plan), 10, trial % 4, 1))
         tried.append(plan)
     assert gain(space.leader(tried, seen)) > gain(space.default) / 3 and gain(space.default) < -2
-
-
-def test_a_sketch_keeps_the_length_of_a_still_video_and_of_a_single_spot():
-    rows = torch.zeros(2, 40 * WIDTH)
-    rows[0], rows[1, 777:800] = torch.randn(WIDTH, generator=torch.Generator().manual_seed(0)).repeat(40), 1
-    tape = Tape(DBCacheConfig())
-    tape.conditions = Conditions(scheduler="", levels=[], switch=None, size=rows.shape[1])
-    assert np.linalg.norm(tape.sketch(rows), axis=1) == pytest.approx(rows.norm(dim=1).numpy(), rel=0.03)

@@ -25,7 +25,8 @@ def test_the_budget_holds_on_pipelines_and_one_is_the_uncached_run(build, caplog
             result = generate(pipe, call)
         assert len(ran) == cache.stats.blocks_run == len(uncached) / speedup
         assert (result - plain).norm() < 0.2 * plain.norm()
-    assert not warnings(caplog)
+    (warning,) = warnings(caplog)
+    assert "20 steps cannot bear speedup=4" in warning
 
 
 def test_each_experts_first_step_computes():
@@ -81,6 +82,44 @@ def test_few_steps_skip_what_was_asked_and_too_few_get_a_warning(steps, speedup,
     assert [f"{steps} steps cannot bear" in each for each in warnings(caplog)] == [True] * (computed < 3)
 
 
+class Prompted(Toy):
+    def forward(self, x, timestep, prompt):
+        return super().forward(x, timestep) + prompt
+
+
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(st.integers(2, 60), st.integers(2, 30), st.integers(1, 3), st.none() | st.floats(0.1, 0.9))
+@torch.no_grad()
+def test_computed_steps_computes_exactly_that_many_of_any_longer_run(steps, count, calls, switch):
+    """A second expert takes over with no notice, or never does."""
+    experts, scheduler, x = [Prompted(seed=0), Prompted(seed=1)], Euler(), noise(1, 5, 8)
+    cache = enable_cache(experts, computed_steps=count, scheduler=scheduler)
+    scheduler.set_timesteps(steps)
+    with blocks_run(experts) as ran:
+        for step, t in enumerate(scheduler.timesteps):
+            model = experts[switch is not None and step >= switch * steps]
+            x = scheduler.step(sum(model(x, t, prompt) for prompt in range(calls)) / calls, t, x).prev_sample
+    assert len(ran) == 4 * calls * min(count, steps)
+    assert "speedup_missed" not in cache.stats.note_codes
+
+
+def test_computed_steps_gives_what_the_same_speedup_gives(monkeypatch):
+    pipe, call = wan_t2v()
+    call |= {"num_inference_steps": 30}
+    enable_cache(pipe, speedup=2.5)
+    expected = generate(pipe, call)
+    monkeypatch.setenv("DBCACHE_COMPUTED_STEPS", "12")
+    cache = enable_cache(pipe)
+    assert torch.equal(generate(pipe, call), expected) and cache.stats.plan.count("1") == 12
+
+
+@pytest.mark.parametrize(("steps", "count", "warns"), [(20, 7, True), (20, 8, False), (13, 6, True), (12, 6, False)])
+def test_fewer_than_eight_computed_steps_get_a_warning_unless_the_run_is_short(steps, count, warns):
+    model, scheduler, cache = cached(DBCacheConfig(computed_steps=count))
+    sample(model, scheduler, steps=steps)
+    assert cache.stats.note_codes == ["too_few_steps"] * warns
+
+
 def test_no_hidden_tensor_is_held_and_the_state_does_not_grow_with_the_steps():
     pipe, call = wan_t2v()
     cache = enable_cache(pipe, DBCacheConfig(speedup=2))
@@ -92,7 +131,7 @@ def test_no_hidden_tensor_is_held_and_the_state_does_not_grow_with_the_steps():
 
     for steps in (16, 60):
         generate(pipe, call | {"num_inference_steps": steps, "callback_on_step_end": check})
-        assert cache.stats.bytes_held == 9 * call["latents"].nbytes  # one for each branch, and seven to correct by
+        assert cache.stats.bytes_held == 8 * call["latents"].nbytes  # for each branch: v, two moves, and the payback
 
 
 def test_what_a_callback_does_to_the_sample_is_kept():

@@ -1,4 +1,4 @@
-"""The forecaster alone, on a list of sigmas, against the equations in docs/speedup.md."""
+"""The parts of dbcache.forecast alone, against the equations in docs/speedup.md."""
 
 import itertools
 
@@ -7,30 +7,36 @@ import pytest
 import torch
 
 from dbcache.forecast.constants import CONSTANTS
-from dbcache.forecast.forecaster import Forecaster, dot, pay_back, trust
-from dbcache.forecast.path import Path
+from dbcache.forecast.forecaster import Forecaster
+from dbcache.forecast.observer import Observer, trust
+from dbcache.forecast.path import Path, extrapolate_sigmas
 from dbcache.forecast.plan import best_plan, gap_cost
-from dbcache.forecast.prior import Payback, Prior
+from dbcache.forecast.prior import Prior
+from dbcache.forecast.sketch import WIDTH, Sketcher
 from subjects.weights import noise
 from tests.forecast.support import gain
 from tests.forecast.test_schedulers import Exact
 
 PATH = Path.shifted(30)
+BRANCH = ("model", "0")
+ONE = torch.ones(1, 1)
 
 
-def euler(model, table, computed, forecast=True):
-    x, forecaster = noise(1, 1024), None
-    for step, (sigma, weight) in enumerate(zip(PATH.sigma, PATH.weight, strict=False)):
+def euler(model, prior, computed, forecast=True, expected=None):
+    """`expected` are the steps that the forecaster is told will compute."""
+    x = noise(1, 1024)
+    forecaster = Forecaster(prior, 0)
+    for step, (sigma, weight) in enumerate(zip(prior.path.sigma, prior.path.weight, strict=False)):
         if step in computed:
             v = model(x, sigma)
-        if forecast and forecaster is None:
-            forecaster = Forecaster(table, v)
-        elif forecast and step in computed:
-            shift = forecaster.update(step, v)
-            x, v = x if shift is None else x + shift, forecaster.v
+        if forecast and step in computed:
+            if step:
+                next_computed = min(each for each in (*(expected or computed), 30) if each > step)
+                forecaster.open_computed_step(step, next_computed, ONE, ONE)
+            forecaster.update(BRANCH, v)
+            v = forecaster.with_shift(BRANCH, step, v)
         elif forecast:
-            v = forecaster.predict(step)
-            forecaster.record(step, v)
+            v = forecaster.predict(BRANCH, step, 0, ONE)
         x = x + weight * v
     return x
 
@@ -46,30 +52,41 @@ def test_a_loop_with_only_its_sigmas_is_far_closer_than_with_reuse():
     assert gain(euler(exact, prior, plan), euler(exact, prior, plan, forecast=False), reference) > 6
 
 
-class Linear:
+class Linear(Prior):
     """Another table than the prior: v is a straight line in the step, and ignores x."""
 
-    path = PATH
-
-    def forecast(self, gaps, step, last):
+    def forecast(self, gaps, steps, origin):
         a, b = gaps[-1]
-        return np.array([0] * (len(gaps) - 1) + [(step - last) / (b - a)])
+        return np.array([[0] * (len(gaps) - 1) + [(step - origin) / (b - a)] for step in steps])
 
-    def payback(self, gaps):
-        a, b = gaps[-1]
-        steps = np.arange(a + 1, b)
-        return Payback(np.array([0] * (len(gaps) - 1) + [PATH.weight[steps] @ (steps - a) / (b - a)]), 0, 0)
-
-    def top_move(self, gap):
-        return 1e3
+    def dv_dx(self, step):
+        return 0, 0
 
 
-def test_with_the_true_coefficients_the_payback_leaves_no_error():
+@pytest.mark.parametrize("expected", [None, {7, 25}], ids=["as planned", "with unplanned steps"])
+def test_with_the_true_coefficients_the_payback_leaves_no_error(expected):
     def line(x, sigma):
         return noise(1, 1024, seed=1) + 0.1 * PATH.sigma.tolist().index(sigma) * noise(1, 1024, seed=2)
 
-    reference = euler(line, Linear(), range(30), forecast=False)
-    torch.testing.assert_close(euler(line, Linear(), {0, 7, 12, 21}), reference, atol=1e-4, rtol=0)
+    reference = euler(line, Linear(PATH), range(30), forecast=False)
+    result = euler(line, Linear(PATH), {0, 7, 12, 21}, expected=expected)
+    torch.testing.assert_close(result, reference, atol=1e-4, rtol=0)
+
+
+def test_the_shift_and_the_change_of_v_solve_each_other():
+    class Stiff(Linear):
+        def dv_dx(self, step):
+            return 2.0, 0.5
+
+    first, second = noise(2, 1, 8)
+    forecaster = Forecaster(Stiff(PATH), 0)
+    forecaster.update(BRANCH, first.clone())
+    forecaster.open_computed_step(10, 11, ONE, ONE)
+    forecaster.update(BRANCH, second.clone())
+    history = forecaster.histories[BRANCH]
+    torch.testing.assert_close(history.v, second + (2.0 - 0.5) * history.shift)
+    interpolated = float(PATH.weight[1:10] @ np.arange(1, 10) / 10)
+    torch.testing.assert_close(history.shift, interpolated * (history.v - first))
 
 
 def test_the_plan_is_the_cheapest_of_all():
@@ -83,15 +100,52 @@ def test_the_plan_is_the_cheapest_of_all():
 
 def test_trust_falls_for_a_move_that_turns_back_or_is_too_fast():
     v, move, across = torch.eye(3)[:, None]
-    assert trust(move, [move], v, 1e3, dot) == 1
-    assert trust(move, [across], v, 1e3, dot) == pytest.approx(CONSTANTS.leeway)
-    assert trust(move, [-move], v, 1e3, dot) == pytest.approx(-CONSTANTS.leeway)
-    assert trust(move, [move], v, 1, dot) == 0.5
-    assert trust(0 * move, [0 * move], 0 * v, 1, dot).isfinite()
+    assert trust(move, move, v, 1e3) == 1
+    assert trust(move, across, v, 1e3) == pytest.approx(CONSTANTS.leeway)
+    assert trust(move, -move, v, 1e3) == pytest.approx(-CONSTANTS.leeway)
+    assert trust(move, move, v, 1) == 0.5
+    assert trust(0 * move, 0 * move, 0 * v, 1).isfinite()
 
 
-def test_the_shift_and_the_change_of_v_solve_each_other():
-    moves, fed, payback = list(noise(2, 1, 8)), noise(1, 8, seed=1), Payback(np.array([0.02, -0.1]), 2.0, 1.0)
-    shift, pull = pay_back(moves, fed, payback, torch.tensor([[0.5]]))
-    torch.testing.assert_close(pull, (2.0 - 0.5 * 1.0) * shift)
-    torch.testing.assert_close(shift, 0.02 * moves[0] - 0.1 * (moves[1] + pull) - fed)
+@pytest.mark.parametrize("weights", [[5.0, -4.0], [-2.0, 3.0], [4.0, 1.5, -4.5]])
+def test_the_guidance_is_read_from_the_latents_move_through_bf16(weights):
+    fed = noise(1, 2, WIDTH) + 0.1 * noise(len(weights), 2, WIDTH, seed=1)
+    guided = (torch.tensor(weights)[:, None, None] * fed).sum(0)
+    before = noise(2, WIDTH, seed=2).bfloat16().float()
+    after = (before - 0.02 * guided).bfloat16().float()
+    observer = Observer(before)
+    observer.add_step(fed, after - before, after, 0.9)
+    moved = after != before
+    assert ((observer.guided(fed) - guided) * moved).norm() < 0.1 * (guided - fed[0]).norm()
+
+
+@pytest.mark.parametrize("shape", [(16, 21, 90, 160), (4096, 64), (3, 3, 32, 32)])
+def test_a_sketch_meets_every_index_of_every_axis_alike(shape):
+    sketch = Sketcher(int(np.prod(shape)), torch.device("cpu"))
+    for indices in torch.meshgrid(*map(torch.arange, shape), indexing="ij"):
+        counts = sketch(indices.reshape(1, -1).float())[0].long().bincount()
+        mean = WIDTH / (indices.max() + 1)
+        assert counts.max() < 1.2 * mean + 4 and (counts.min() > 0.8 * mean - 4)
+
+
+@pytest.mark.parametrize("shift", [1, 3, 5, 12])
+@pytest.mark.parametrize("steps", [12, 40])
+def test_a_shifted_schedule_is_foretold_from_its_first_whole_timesteps(shift, steps):
+    true = Path.shifted(steps, shift).sigma
+    seen = np.floor(1000 * true[: steps // 4 + 1]) / 1000
+    assert extrapolate_sigmas(seen, steps, 1e-3) == pytest.approx(true, abs=0.02)
+
+
+@pytest.mark.parametrize("part", [slice(0, 16), slice(15, 41)], ids=["first expert", "second expert"])
+def test_a_part_of_a_schedule_is_foretold(part):
+    true = Path.shifted(40, 5).sigma[part]
+    assert extrapolate_sigmas(true[:10], len(true) - 1, 3e-4) == pytest.approx(true, abs=0.03)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_falling_sigmas_give_a_falling_schedule_that_keeps_them(seed):
+    random = np.random.default_rng(seed)
+    seen = np.sort(random.uniform(0, 1, random.integers(2, 20)))[::-1]
+    sigmas = extrapolate_sigmas(seen, 20, 1e-3)
+    assert len(sigmas) == 21 and (np.diff(sigmas) <= 0).all() and sigmas[-1] >= 0
+    assert sigmas[: len(seen)] == pytest.approx(seen, abs=1e-3)

@@ -28,8 +28,15 @@ def test_the_boundary_is_planned_for_on_a_scheduler_that_was_replaced():
     assert len(ran) == 40
     assert {decision.reason for decision in cache.stats.decisions} == {"plan"}
     assert cache.stats.summary.startswith("30 steps, 20 of 30 calls skipped, 40 of 120 blocks ran")
-    with pytest.raises(ValueError, match="needs scheduler="), cache.request(steps=3, boundary=1):
+    with pytest.raises(ValueError, match="boundary is 'high'"), cache.request(steps=3, boundary="high"):
         pass
+
+
+def test_a_boundary_may_be_a_sigma_or_a_timestep():
+    experts = [Toy(), Toy(seed=1)]
+    cache = enable_cache(experts, DBCacheConfig(speedup=3))
+    assert torch.equal(serve(cache, experts, 0.7), serve(cache, experts, 700))
+    assert not torch.equal(serve(cache, experts, 0.7), serve(cache, experts, None))
 
 
 def test_calibration_ends_on_the_uncached_run():

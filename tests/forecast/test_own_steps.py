@@ -8,11 +8,10 @@ import pytest
 import torch
 
 from dbcache import demo, enable_cache
-from dbcache.stepcache.outputs import OutputPayback
 from subjects.weights import noise
-from tests.forecast.support import gain
+from tests.forecast.support import gain, uncorrected
 from tests.forecast.test_schedulers import BETAS, Exact
-from tests.support import Euler, Toy, blocks_run
+from tests.support import Euler, Toy, blocks_run, sample
 
 STEPS = 30
 
@@ -58,28 +57,32 @@ def clips(sampler, steps=STEPS, **settings):
     return x, cache.stats
 
 
-@pytest.mark.parametrize(("sampler", "least"), [(euler, 2), (ancestral, 0), (midpoint, 0)])
-def test_payback_beats_reuse_and_fewer_steps_and_the_stats_count_what_ran(sampler, least, monkeypatch):
+@pytest.mark.parametrize(("sampler", "least"), [(euler, 2), (ancestral, 0), (midpoint, 2)])
+def test_the_forecast_beats_reuse_and_fewer_steps_and_the_stats_count_what_ran(sampler, least):
     (reference, uncached), (fewer, plain) = clips(sampler, enabled=False), clips(sampler, STEPS // 3, enabled=False)
     ours, stats = clips(sampler, speedup=3)
     assert stats.blocks_total == uncached.blocks_run
-    assert stats.blocks_run == plain.blocks_run + 24 * (sampler is midpoint)
-    assert stats.completed and stats.note_codes[0] == "own_steps"
-    monkeypatch.setattr(OutputPayback, "update", lambda *given: (given[-1], given[-1]))
-    reused, _ = clips(sampler, speedup=3)
+    assert stats.blocks_run == plain.blocks_run
+    assert stats.completed and stats.note_codes == ["adds_noise"] * (sampler is ancestral)
+    with uncorrected():
+        reused, _ = clips(sampler, speedup=3)
     gains = [[gain(*each) for each in zip(ours, other, reference, strict=True)] for other in (reused, fewer)]
     assert min(sum(each) / len(each) for each in gains) > least
 
 
 @torch.no_grad()
-def test_a_loop_that_steps_a_model_of_noise_itself_is_warned_of_plain_reuse(caplog):
+def test_a_loop_that_steps_a_model_of_noise_itself_gets_what_its_scheduler_would_give():
     scheduler, x = diffusers.DDIMScheduler(**BETAS, clip_sample=False), noise(1, 1, 32, 32)
     cache = enable_cache(model := Exact(scheduler.config), speedup=3)
     with cache.request(scheduler=scheduler):
-        scheduler.set_timesteps(12)
-        for t in scheduler.timesteps:
-            x = x - model(x, timestep=t) / 12
-    assert cache.stats.plan.count("1") == 4 and "plain reuse" in caplog.text
+        expected = sample(model, scheduler, 25, x)
+    with cache.request(scheduler=scheduler):
+        shares = [*scheduler.alphas_cumprod[scheduler.timesteps], torch.ones(())]
+        for t, (share, after) in zip(scheduler.timesteps, itertools.pairwise(shares), strict=True):
+            epsilon = model(x, timestep=t)
+            x = (after / share).sqrt() * (x - (1 - share).sqrt() * epsilon) + (1 - after).sqrt() * epsilon
+    assert cache.stats.plan.count("1") == 8 and not cache.stats.note_codes
+    torch.testing.assert_close(x, expected, atol=1e-3, rtol=0)
 
 
 @torch.no_grad()
@@ -95,7 +98,7 @@ def test_whoever_takes_a_step_in_the_schedulers_place_sees_no_trial():
     scheduler.set_timesteps(12)
     for t in scheduler.timesteps:
         x = scheduler.step(model(x, t), t, x, transition=lambda: seen.append(t)).prev_sample  # noqa: B023
-    assert len(seen) == 12 and "plain reuse" in cache.stats.summary
+    assert len(seen) == 12 and "given a function" in cache.stats.summary
 
 
 class TakesSigma(Toy):
@@ -109,6 +112,7 @@ def own_loop(model, scheduler, given, begin=0, steps=12):
     x = noise(1, 5, 8)
     for sigma, after in itertools.pairwise(scheduler.sigmas[begin:]):
         x = x + (after - sigma) * model(x, given(sigma))
+    return x
 
 
 @pytest.mark.parametrize(("cls", "given"), [(Toy, lambda sigma: 1000 * float(sigma)), (TakesSigma, torch.clone)])
@@ -117,15 +121,27 @@ def test_a_bare_models_loop_is_followed_by_a_number_or_a_sigma_and_ends_by_itsel
     enable_cache(model, speedup=3, scheduler=scheduler, on_request=seen.append)
     own_loop(model, scheduler, given)
     (stats,) = seen
-    assert stats.completed and stats.plan.count("1") == 4 and stats.note_codes == ["own_steps"]
+    assert stats.completed and stats.plan.count("1") == 4 and not stats.note_codes
 
 
 @pytest.mark.parametrize("steps", [12, 30])
 def test_a_loop_whose_steps_cannot_be_seen_is_warned_of(steps, caplog):
     cache = enable_cache(model := Toy(), speedup=3)
     with cache.request(scheduler=(scheduler := Euler())):
-        own_loop(model, scheduler, torch.zeros(1).fill_, steps=steps)
+        own_loop(model, scheduler, lambda sigma: torch.ones(1), steps=steps)
     assert cache.stats.note_codes == ["steps_not_marked"] and "every call counted as step 0" in caplog.text
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_timestep_buffer_that_is_filled_in_place_is_followed(mode):
+    cache = enable_cache(model := Toy(), speedup=3)
+    with mode():
+        buffer, results = torch.zeros(1), []
+        for given in (lambda sigma: buffer.fill_(1000 * sigma), lambda sigma: 1000 * sigma):
+            with cache.request(scheduler=(scheduler := Euler())):
+                results.append(own_loop(model, scheduler, given))
+            assert cache.stats.plan.count("0") == 8
+    assert torch.equal(*results)
 
 
 def test_a_loop_that_begins_midway_is_planned_from_there():

@@ -11,6 +11,7 @@ from dbcache import DBCacheConfig, enable_cache
 from dbcache.forecast.path import Path
 from dbcache.forecast.plan import best_plan
 from dbcache.forecast.prior import Prior
+from dbcache.integrations.common import lay_over
 from subjects import published
 from subjects.builders import flux, generate, wan_t2v
 from tests.support import blocks_run
@@ -40,7 +41,7 @@ def test_at_fluxs_size_the_first_skip_comes_as_late_as_in_the_published_plans(ca
     assert plans.first_skip(plans.our_plan("FLUX.1-dev", calls)) >= earliest
 
 
-def test_the_cost_foretells_published_plans_and_scores_that_the_fit_did_not_see():
+def test_the_cost_agrees_with_other_models_published_plans_and_scores():
     assert max(map(plans.distance, ("Qwen-Image", "Wan2.1"))) < 0.1
     psnr = plans.predicted_psnr()
     assert all(abs(psnr(plan) - seen) < 1.5 for plan, seen in published.OTHER_FORECASTS.items())
@@ -72,8 +73,21 @@ def test_warmup_forces_the_first_steps_within_the_budget(warmup, codes):
     assert [code for code in cache.stats.note_codes if code != "forecast_fell_back"] == codes
 
 
+def test_computed_steps_takes_the_place_of_a_speedup():
+    assert DBCacheConfig(speedup=3, warmup=2).replace(computed_steps=9) == DBCacheConfig(computed_steps=9, warmup=2)
+    assert DBCacheConfig(computed_steps=9).replace(speedup=3) == DBCacheConfig(speedup=3)
+    assert DBCacheConfig(computed_steps=9).replace(threshold=0.1) == DBCacheConfig(threshold=0.1)
+    assert DBCacheConfig(computed_steps=9).replace(computed_steps=None) == DBCacheConfig()
+    assert DBCacheConfig().replace(computed_steps=9) == DBCacheConfig(fn=2).replace(computed_steps=9)
+    assert lay_over(DBCacheConfig(speedup=3), DBCacheConfig(computed_steps=9)) == DBCacheConfig(computed_steps=9)
+    for other in {"speedup": 2}, {"plan": "10"}, {"threshold": 0.1}, {"min_steps": 4}:
+        pytest.raises(ValueError, DBCacheConfig, computed_steps=9, **other).match("cannot be combined|limits a speedup")
+    for wrong in 0, -1, 2.5, "many", True:
+        pytest.raises(ValueError, DBCacheConfig, computed_steps=wrong).match("computed_steps is .* whole number")
+
+
 def test_the_new_settings_are_stored_and_exclude_each_other():
-    for config in DBCacheConfig(speedup=3, warmup=4), DBCacheConfig(plan=[1, 1, 0, 1]):
+    for config in DBCacheConfig(speedup=3, warmup=4), DBCacheConfig(computed_steps=9), DBCacheConfig(plan=[1, 1, 0, 1]):
         assert config == DBCacheConfig.model_validate_json(config.model_dump_json())
         assert config == DBCacheConfig.from_env(config.to_env()) != DBCacheConfig(speedup=3)
     assert DBCacheConfig(speedup=3, warmup=4).replace(plan="10") == DBCacheConfig(plan="10")

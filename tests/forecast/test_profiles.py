@@ -12,6 +12,7 @@ from dbcache.config.findings import Held, Tuning
 from dbcache.integrations.common import lay_over
 from subjects.builders import flux, generate, wan_t2v
 from subjects.weights import noise
+from tests.forecast.support import gain
 from tests.support import ALWAYS, Toy, blocks_run, timeline
 
 STORED = Path(__file__).parent / "profile-v2.json"
@@ -43,10 +44,10 @@ def test_a_profile_steers_a_request_that_fits_at_the_cost_of_the_default(wan):
     with blocks_run(pipe) as ran:
         result, stats = served(pipe, call, speedup=3.2, profile=profile)
     plain, default = served(pipe, call, speedup=3.2)
-    assert (stats.plan, stats.note_codes, len(ran)) == (tuning.plan, [], default.blocks_run)
+    assert (stats.plan, stats.note_codes, len(ran)) == (tuning.plan, ["too_few_steps"], default.blocks_run)
     assert stats.bytes_held == default.bytes_held and stats.plan != default.plan
-    assert len(stats.estimated_error) == 1 and default.estimated_error is None
     assert torch.equal(served(pipe, call, plan=stats.plan, profile=profile)[0], result)
+    assert torch.equal(served(pipe, call, computed_steps=5, profile=profile)[0], result)
     assert not torch.equal(served(pipe, call, plan=stats.plan)[0], result) and not torch.equal(plain, result)
 
 
@@ -69,7 +70,7 @@ def test_a_request_that_does_not_fit_runs_as_with_no_profile_and_is_told(wan, ch
     call, settings = calls_of(call, 1)[0] | change, {"speedup": 3} | settings
     result, stats = served(pipe, call, profile=wan[0], **settings)
     assert torch.equal(result, served(pipe, call, **settings)[0])
-    assert re.search(said, " ".join(stats.notes)) and stats.estimated_error is None
+    assert re.search(said, " ".join(stats.notes))
 
 
 def test_a_profile_with_a_floor_stands_alone_and_falls_back_to_the_mild_default(wan, tmp_path, monkeypatch):
@@ -136,6 +137,18 @@ def test_a_stored_profile_of_each_version_still_opens_and_works(version):
     cache = enable_cache(pipe, DBCacheConfig(speedup=4, profile=path))
     generate(pipe, call | {"num_inference_steps": 16})
     assert timeline(cache.stats).count("1") == 4
+
+
+@pytest.mark.parametrize("tuning", Profile.load(STORED.with_name("profile-v4.json")).tunings, ids=str)
+def test_a_stored_profile_of_version_4_still_steers_and_still_gains(tuning):
+    pipe, call = wan_t2v()
+    call |= {"num_inference_steps": 16}
+    reference = served(pipe, call, enabled=False)[0]
+    result, stats = served(pipe, call, speedup=tuning.speedup, profile=STORED.with_name("profile-v4.json"))
+    assert stats.plan == tuning.plan and not [code for code in stats.note_codes if code.startswith("profile")]
+    assert gain(result, served(pipe, call, speedup=tuning.speedup)[0], reference) > 3
+    if tuning.mixes:
+        assert gain(result, served(pipe, call, plan=tuning.plan)[0], reference) > 1
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The corrector on each kind of scheduler, with a denoiser that is exact for a known distribution."""
+"""The step cache on each kind of scheduler, with a denoiser that is exact for a known distribution."""
 
 from types import SimpleNamespace
 
@@ -12,7 +12,7 @@ from dbcache.adapters.schedulers import Schedule
 from dbcache.adapters.solver import measure_solver
 from subjects.weights import noise
 from tests.forecast.support import falls_short, gain
-from tests.support import timeline
+from tests.support import timeline, warnings
 
 BETAS = {"beta_schedule": "scaled_linear", "beta_start": 0.00085, "beta_end": 0.012}
 FLOW = {"use_flow_sigmas": True, "prediction_type": "flow_prediction", "flow_shift": 3.0}
@@ -88,7 +88,7 @@ def test_it_beats_plain_reuse_of_the_same_steps_and_draws_the_same_noise(
     ours, stats = run(model, scheduler, options), cache.stats
     assert torch.equal(torch.get_rng_state(), drawn)
     reuse = run(plain, type(scheduler)(**config), options, timeline(stats))
-    assert stats.note_codes == []
+    assert stats.note_codes == ["adds_noise"] * (limit == NOISY) + ["too_few_steps"] * (stats.plan.count("1") < 8)
     with cache.override(threshold=0.24, payback=True):
         run(model, scheduler, options)
     assert {NOISY, CLIPS} & set(cache.stats.note_codes) == {limit} - {None}
@@ -97,26 +97,96 @@ def test_it_beats_plain_reuse_of_the_same_steps_and_draws_the_same_noise(
     assert gain(ours, reuse, reference) > 0
 
 
-def test_an_unknown_scheduler_gets_plain_reuse():
-    class Own:
-        def set_timesteps(self, steps):
-            self.timesteps = torch.linspace(1000, 1000 / steps, steps)
+class Own:
+    """It has timesteps, but no sigmas and no config."""
 
-        def step(self, output, t, x, generator):
-            return diffusers.schedulers.scheduling_utils.SchedulerOutput(x - output / len(self.timesteps))
+    def set_timesteps(self, steps):
+        self.timesteps = torch.linspace(1000, 1000 / steps, steps)
 
+    def step(self, output, t, x, generator):
+        return diffusers.schedulers.scheduling_utils.SchedulerOutput(x - output / len(self.timesteps))
+
+
+def test_a_scheduler_with_no_sigmas_is_followed_by_its_timesteps():
     model, scheduler = Exact({}), Own()
     cache = enable_cache(model, DBCacheConfig(speedup=3), scheduler=scheduler)
     ours = run(model, scheduler, {})
-    assert torch.equal(ours, run(Exact({}), Own(), {}, timeline(cache.stats)))
-    assert "plain reuse" in cache.stats.notes[0]
+    assert gain(ours, run(Exact({}), Own(), {}, timeline(cache.stats)), run(Exact({}), Own(), {})) > 3
+    assert cache.stats.note_codes == ["unknown_scheduler"]
+
+
+class OtherNames:
+    """Adams-Bashforth of order 2, with its arguments in another order and a bare tensor for a result."""
+
+    def set_timesteps(self, steps):
+        self.sigmas = torch.linspace(1, 0, steps + 1)
+        self.timesteps = 1000 * self.sigmas[:-1]
+        self.before = None
+
+    def step(self, latents, t, noise_pred):
+        slope = noise_pred if self.before is None else 1.5 * noise_pred - 0.5 * self.before
+        self.before = noise_pred
+        return latents - slope / len(self.timesteps)
+
+
+def test_a_scheduler_is_measured_whatever_its_parameters_are_called():
+    scheduler = OtherNames()
+    scheduler.set_timesteps(10)
+    path, failure = measure_solver(Schedule(10, lambda: scheduler))
+    assert failure is None and scheduler.before is None
+    assert path.weight == pytest.approx([-0.05, *[-0.1] * 8, -0.15], abs=1e-6)
+
+
+def test_a_trial_that_raises_is_named_with_its_cause_and_the_forecast_goes_on(caplog):
+    class OnlyWhole(diffusers.FlowMatchEulerDiscreteScheduler):
+        def step(self, model_output, timestep, sample, generator=None):
+            if sample.shape[-2:] != (32, 32):
+                raise RuntimeError("this kernel needs a whole picture")
+            return super().step(model_output, timestep, sample)
+
+    results = []
+    for scheduler in (OnlyWhole(), diffusers.FlowMatchEulerDiscreteScheduler()):
+        enable_cache(model := Exact({}), speedup=3, scheduler=scheduler)
+        results.append(run(model, scheduler, {}))
+    (warning,) = warnings(caplog)
+    assert "OnlyWhole" in warning and "this kernel needs a whole picture" in warning
+    torch.testing.assert_close(*results, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("name", "config", "options", "limit"), [each for each in SCHEDULERS if each[3] == NOISY])
+def test_under_added_noise_the_default_is_the_uncached_run_and_says_why(name, config, options, limit, caplog):
+    scheduler = getattr(diffusers, f"{name}Scheduler")(**config)
+    model = Exact(scheduler.config)
+    reference = run(model, scheduler, options)
+    enable_cache(model, scheduler=scheduler)
+    assert torch.equal(run(model, scheduler, options), reference)
+    (warning,) = warnings(caplog)
+    assert "adds noise" in warning
+
+
+@pytest.mark.parametrize("name", ["FlowMatchEulerDiscrete", "DDPM", "LCM"])
+def test_a_trial_leaves_the_global_generator_alone_even_for_a_moment(name):
+    """Other threads draw from it meanwhile."""
+    states = []
+
+    class Watched(getattr(diffusers, f"{name}Scheduler")):
+        def step(self, model_output, timestep, sample):
+            result = super().step(model_output, timestep, sample + torch.randn_like(sample))
+            states.append(torch.get_rng_state())
+            return result
+
+    scheduler = Watched()
+    scheduler.set_timesteps(7)
+    before = torch.get_rng_state()
+    assert measure_solver(Schedule(7, lambda: scheduler)).path.adds_noise
+    assert len(states) == 7 and all(torch.equal(state, before) for state in states)
 
 
 def test_measuring_a_scheduler_draws_no_random_numbers_and_leaves_it_as_it_was():
     scheduler = diffusers.FlowMatchEulerDiscreteScheduler(stochastic_sampling=True)
     scheduler.set_timesteps(17)
     state = torch.get_rng_state()
-    assert measure_solver(Schedule(17, lambda: scheduler)).stochastic
+    assert measure_solver(Schedule(17, lambda: scheduler)).path.adds_noise
     assert torch.equal(torch.get_rng_state(), state)
     assert scheduler.step_index is None
 
@@ -130,4 +200,4 @@ def test_a_config_may_be_a_plain_object():
         def step(self, model_output, timestep, sample, return_dict=False):
             return (sample - model_output / 8,)
 
-    assert measure_solver(Schedule(8, Euler)).weight is not None
+    assert measure_solver(Schedule(8, Euler)).failure is None
