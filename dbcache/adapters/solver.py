@@ -39,6 +39,7 @@ class _Mixing(NamedTuple):
     to_x: Array  # x = to_x * sample
     from_x: Array  # v = from_x * x + from_output * output
     from_output: Array
+    is_preconditioned: bool = False
 
     def path(self, input_scale: Array) -> Path:
         """The model's input is `input_scale` times the sample."""
@@ -52,7 +53,8 @@ class _Mixing(NamedTuple):
         )
 
     def _prediction(self, to_x: Array) -> Prediction:
-        conversions = [Conversion(*row) for row in np.stack([to_x, self.from_x, self.from_output], 1).tolist()]
+        rows = np.stack([to_x, self.from_x, self.from_output], 1).tolist()
+        conversions = [Conversion(*row)._replace(is_preconditioned=self.is_preconditioned) for row in rows]
         return lambda step, sigma: conversions[min(step, len(conversions) - 1)]
 
 
@@ -159,7 +161,8 @@ def _read_config(schedule: Schedule) -> _Mixing:
         of_sample, of_output = 0 * one, one
     to_x = 1 / (alpha + sigma)
     level = sigma * to_x
-    return _checked(_Mixing(level, to_x, (1 - of_sample / to_x) / level, -of_output / level))
+    is_preconditioned = config.get("prediction_type") == "v_prediction"
+    return _checked(_Mixing(level, to_x, (1 - of_sample / to_x) / level, -of_output / level, is_preconditioned))
 
 
 def _checked(mixing: _Mixing) -> _Mixing:

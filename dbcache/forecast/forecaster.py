@@ -14,6 +14,7 @@ from torch import Tensor
 
 from dbcache.forecast import constants
 from dbcache.forecast.path import Array
+from dbcache.forecast.prediction import Conversion
 from dbcache.forecast.prior import Gap, Prior
 
 BranchKey = tuple[str, str]  # an expert, and one of its guidance branches
@@ -25,6 +26,7 @@ class LastCall(NamedTuple):
     x: Tensor
     v: Tensor  # as the loop got it
     sigma: float
+    conversion: Conversion
 
 
 @dataclass
@@ -34,7 +36,7 @@ class History:
     v: Tensor  # at the last computed step
     moves: list[Tensor] = field(default_factory=list)  # of v between the last computed steps, the latest last
     shift: Tensor | None = None  # of x: the payback that is under way
-    last_call: LastCall | None = None  # only where the loop adds noise
+    last_call: LastCall | None = None  # only where v must follow the latent
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -58,7 +60,7 @@ class Forecaster:
         self.prior = prior
         self.histories: dict[BranchKey, History] = {}
         self.gaps: list[Gap] = []  # over which the moves were made
-        self._last = step  # the last computed step
+        self.last_computed = step
         self._forecast: Array | None = None  # (4) from that step on: a row for each step, a column for each move
         self._payback: Payback | None = None  # None at a step where v has jumped
         self._paying = range(0)  # the steps whose outputs carry the shift
@@ -71,7 +73,7 @@ class Forecaster:
         v = history.v
         if history.moves:
             table = self._forecast_table()
-            row = step - self._last
+            row = step - self.last_computed
             weights = table[row] + part * (table[row + 1] - table[row])
             for move, weight in zip(history.moves[::-1], weights[::-1].tolist(), strict=False):
                 factor = for_rows(trust, v)
@@ -86,7 +88,7 @@ class Forecaster:
     def open_computed_step(self, step: int, next_computed: int, trust: Tensor, share: Tensor | None) -> None:
         """With no `share`, v has jumped: nothing is interpolated or extrapolated across this gap."""
         weight = self.prior.path.weight
-        gap = (self._last, step)
+        gap = (self.last_computed, step)
         paid = weight[self._paying.start : min(self._paying.stop, step)].sum() * self._rate
         self._unpaid = 0.0 if abs(1 - paid) < 1e-6 else float(1 - paid)
         self._payback = None
@@ -95,7 +97,7 @@ class Forecaster:
             self.gaps = [*self.gaps, gap][-MOVES:]
         elif step != self.prior.path.switch:  # the next expert carries on in the same direction
             self.gaps = []
-        self._last = step
+        self.last_computed = step
         self._forecast = None
         self.pay_over(step, next_computed)
 
@@ -140,16 +142,23 @@ class Forecaster:
         """Other branches are dropped."""
         self.histories = {names[branch]: history for branch, history in self.histories.items() if branch in names}
 
-    def follow_noise(self, branch: BranchKey, x: Tensor, sigma: float) -> None:
-        """What Euler's method does not explain of x, such as fresh noise, moves v too."""
+    def follow_latent(self, branch: BranchKey, x: Tensor, sigma: float, conversion: Conversion) -> None:
+        """Move a branch's last v by what the latent alone tells of it. Its moves are what is left beyond that."""
         history = self.histories[branch]
-        if (last := history.last_call) is not None:
+        if (last := history.last_call) is None:
+            return
+        if self.prior.path.adds_noise:  # which is what Euler's method does not explain of x
             noise = (x - last.x).sub_(last.v, alpha=sigma - last.sigma).nan_to_num_(0, 0, 0)
             history.v = history.v.add(noise, alpha=(1 - constants.CONSTANTS.follows_noise) / max(sigma, 1e-3))
+        else:  # the same output gives another v
+            output = history.v.sub(last.x, alpha=last.conversion.from_x).div_(last.conversion.from_output)
+            history.v = output.mul_(conversion.from_output).add_(x, alpha=conversion.from_x)
 
     def _forecast_table(self) -> Array:
         if self._forecast is None:
-            self._forecast = self.prior.forecast(self.gaps, range(self._last, self.prior.path.steps + 1), self._last)
+            self._forecast = self.prior.forecast(
+                self.gaps, range(self.last_computed, self.prior.path.steps + 1), self.last_computed
+            )
         return self._forecast
 
     def _payback_over(self, gap: Gap, trust: Tensor, share: Tensor) -> Payback:
@@ -171,10 +180,8 @@ class Forecaster:
         return Payback(share, [gain * (true - trust * fed) for true, fed in pairs], dv_dx)
 
 
-def add_measured_shift(history: History, x: Tensor | None, trust: Tensor, mix: Sequence[float]) -> None:
+def add_measured_shift(history: History, x: Tensor, trust: Tensor, mix: Sequence[float]) -> None:
     """(8) Add to a branch's payback what calibration found to be missing from it."""
-    if x is None or not any(mix):
-        return
     of_x, of_v, of_move, of_earlier, of_trusted_move, of_payback = mix
     shift = (x * of_x).add_(history.v.nan_to_num(0, 0, 0), alpha=of_v)
     if history.moves:

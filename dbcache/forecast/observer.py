@@ -29,7 +29,6 @@ class Observer:
     def __init__(self, first_latent: Tensor) -> None:
         self._first_latent = first_latent
         self.trust = first_latent.new_ones(len(first_latent), 1)
-        self.saw_edit = torch.zeros_like(self.trust, dtype=torch.bool)
         self._is_stepped = torch.ones_like(first_latent, dtype=torch.bool)  # reference tokens are not
         self._steps: list[Step] = []  # since the last computed one
         self._fed: Tensor | None = None  # at the latest step
@@ -60,9 +59,7 @@ class Observer:
         # What comes at every step, such as inpainting, noise or rounding, is part of how the latent moves.
         edit = (most - STEADY * least).clamp_(min=0)
         usual = LEAST_MOVE**2 * dot(steps[0].fed[0], steps[0].fed[0]) + self._usual_energy
-        share = (usual / (EDIT_RATIO * edit)).nan_to_num_(1).clamp_(max=1)
-        self.saw_edit |= share < 0.5
-        return share
+        return (usual / (EDIT_RATIO * edit)).nan_to_num_(1).clamp_(max=1)
 
     def guided(self, branches: Tensor) -> Tensor:
         """The branches, weighted as the loop weights them."""

@@ -15,6 +15,7 @@ class Conversion(NamedTuple):
     to_x: float
     from_x: float
     from_output: float
+    is_preconditioned: bool = False  # as a v-prediction is, which changes less from step to step than v
 
     def x(self, latent: Tensor) -> Tensor:
         return _scaled_copy(latent, self.to_x)

@@ -137,8 +137,8 @@ class Outputs:
             sketches = [stream.sketches(None) for stream in self._streams.values()]
             agreed = self._ranks.agree(False, (), sketches, is_new=False)
             self._observe(sketches, agreed.sketches, self._step + 1)
-        observers = [stream.observer for stream in self._streams.values() if stream.observer and stream.has_skipped]
-        if completed and any(not each.saw_edit.is_meta and each.saw_edit.any() for each in observers):
+        shares = [stream.least_share for stream in self._streams.values() if stream.least_share is not None]
+        if completed and any(not share.is_meta and (share < 0.5).any() for share in shares):
             self._note(_EDITED)
         self.stored = {}
         self._streams = {}

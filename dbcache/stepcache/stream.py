@@ -44,7 +44,7 @@ class Stream:
     def __init__(self, prior: Prior, step: int, size: int, device: torch.device, tape: Tape | None) -> None:
         self.forecaster = Forecaster(prior, step)
         self.observer: Observer | None = None
-        self.has_skipped = False
+        self.least_share: Tensor | None = None  # of any gap with skipped steps
         self._tape = tape
         self._sketch = Sketcher(size, device)
         # Of the latest step:
@@ -59,6 +59,10 @@ class Stream:
     def path(self) -> Path:
         return self.forecaster.prior.path
 
+    @property
+    def _follows_latent(self) -> bool:
+        return self.path.adds_noise or self._conversion_at(0).is_preconditioned
+
     def set_path(self, path: Path, size: int) -> None:
         """What the first step has shown still holds."""
         if self.observer is not None:
@@ -68,11 +72,10 @@ class Stream:
     def forecast(self, call: Call, latent: Tensor | None) -> Tensor:
         """The output for a skipped call."""
         self._enter(call, latent, None)
-        self.has_skipped = True
         history = self.forecaster.histories[call.key]
         if self.observer is None:
             return history.v.clone()
-        x = self._follow_noise(call, latent)
+        x = self._follow_latent(call, latent)
         v = self.forecaster.predict(call.key, call.step, max(call.part, 0) if call.stage else 0, self.observer.trust)
         return self._feed(call, latent, x, v)
 
@@ -83,7 +86,7 @@ class Stream:
         is_new = call.is_new or call.key not in forecaster.histories
         if is_first and step is not None:
             self._open_computed_step(call.step, step, jumps=step.jumps or is_new)
-        x = self._follow_noise(call, latent)
+        x = self._follow_latent(call, latent)
         v = self._conversion(call).v(latent, output)
         if is_new and (self._computed is None or self._share is not None or call.stage):
             forecaster.start_branch(
@@ -93,9 +96,9 @@ class Stream:
             forecaster.update(call.key, v)
         history = forecaster.histories[call.key]
         terms = self._terms(history) if self._computed is not None and not call.stage else []
-        if terms and self._computed is not None and latent is not None and self.observer is not None:
-            x = self._conversion(call).x(latent) if x is None and any(self._computed.mix) else x
-            add_measured_shift(history, x, self.observer.trust, self._computed.mix)
+        mix = self._computed.mix if self._computed is not None and not call.stage else ()
+        if any(mix) and latent is not None and self.observer is not None:
+            add_measured_shift(history, self._conversion(call).x(latent), self.observer.trust, mix)
         fed = forecaster.with_shift(call.key, call.step, v)
         result = self._feed(call, latent, x, fed, terms)
         return None if history.shift is None else result.clone() if result is history.v else result
@@ -132,7 +135,7 @@ class Stream:
             latent = None if history.last_call is None else history.last_call.x
             history.v = conversion.v(latent, history.v)
             if latent is not None:
-                history.last_call = LastCall(conversion.x(latent), history.v, path.sigma[self._step])
+                history.last_call = LastCall(conversion.x(latent), history.v, path.sigma[self._step], conversion)
         if before.numel() and len(outputs) % samples == 0:
             sketches.outputs[:2] = conversion.v(before[:samples].repeat(len(outputs) // samples, 1), outputs)
         return fits
@@ -142,9 +145,9 @@ class Stream:
         if self.observer is None:
             return
         for history in self.forecaster.histories.values():
-            if history.last_call is not None:
+            if history.last_call is not None and any(mix):
                 add_measured_shift(history, history.last_call.x, self.observer.trust, mix)
-            if not self.path.adds_noise:
+            if not self._follows_latent:
                 history.last_call = None
         if any(mix):
             self.forecaster.pay_over(self._step + 1, next_computed)
@@ -196,15 +199,17 @@ class Stream:
         share = self.observer.end_gap()
         if not jumps:
             self._share = share if step.share is None else share * step.share
+            if index > self.forecaster.last_computed + 1:
+                self.least_share = share if self.least_share is None else self.least_share.minimum(share)
         self.forecaster.open_computed_step(index, step.next_computed, self.observer.trust, self._share)
 
-    def _follow_noise(self, call: Call, latent: Tensor | None) -> Tensor | None:
+    def _follow_latent(self, call: Call, latent: Tensor | None) -> Tensor | None:
         """Gives x, where the next call will need it."""
-        if latent is None or not (self.observer is None or self.path.adds_noise):
+        if latent is None or not (self.observer is None or self._follows_latent):
             return None
         x = self._conversion(call).x(latent)
         if self.observer is not None and not call.is_new and call.key in self.forecaster.histories:
-            self.forecaster.follow_noise(call.key, x, self._sigma(call))
+            self.forecaster.follow_latent(call.key, x, self._sigma(call), self._conversion(call))
         return x
 
     def _feed(
@@ -212,7 +217,7 @@ class Stream:
     ) -> Tensor:
         """Note what the loop gets, and convert it to an output."""
         if x is not None and (self.observer is not None or not call.stage):
-            self.forecaster.histories[call.key].last_call = LastCall(x, v, self._sigma(call))
+            self.forecaster.histories[call.key].last_call = LastCall(x, v, self._sigma(call), self._conversion(call))
         if not call.stage:
             fed = self._sketch(v)
             self._outputs.append(torch.stack([fed, *terms]) if terms else fed[None])

@@ -30,7 +30,7 @@ GUIDANCE = [
     lambda rng, steps: torch.linspace(rng.uniform(1, 6), rng.uniform(1, 6), steps).tolist(),
     lambda rng, steps: [4.0 if step < 0.4 * steps else 1.0 for step in range(steps)],
 ]
-LOSSES = {23: 0.8, 35: 2.5, 47: 6.5}  # in dB, by seed. All three run DDIM with v-prediction, at 7 calls or fewer
+LOSSES = {35: 0.7, 47: 0.6}  # in dB, by seed
 
 
 @pytest.mark.parametrize("seed", range(48))
@@ -59,7 +59,7 @@ def test_never_worse_than_reuse_over_schedulers_guidance_and_edits(seed, request
     with uncorrected(), cache.override(plan=plan):
         reuse = run()
     if seed in LOSSES:
-        falls_short(request, gain(ours, reuse, reference), LOSSES[seed], "reusing a v-prediction suits this toy")
+        falls_short(request, gain(ours, reuse, reference), LOSSES[seed], "the guidance scale changes within long gaps")
     assert gain(ours, reuse, reference) > TIE
 
 

@@ -80,4 +80,4 @@ def test_where_the_pipeline_works_on_the_signal_the_controlnet_always_runs():
     pipe = Pipeline()
     cache = enable_cache(pipe, plan="110000000100")
     pipe(5, {"scale": 0.0}, scales_outside=True)
-    assert (pipe.controlnet.calls, cache.stats.plan) == (12, "110001000100")
+    assert (pipe.controlnet.calls, cache.stats.plan) == (12, "110001100100")  # step 6 starts the forecast anew

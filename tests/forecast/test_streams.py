@@ -156,8 +156,8 @@ def two_outputs():
 
 @pytest.mark.parametrize(
     ("audio_sigmas", "given"),
-    [(SIGMAS, SIGMAS), (AUDIO_SIGMAS, [SIGMAS, AUDIO_SIGMAS]), (AUDIO_SIGMAS, SIGMAS)],
-    ids=["the same sigmas", "its own", "its own, untold"],
+    [(SIGMAS, SIGMAS), (AUDIO_SIGMAS, [SIGMAS, AUDIO_SIGMAS])],
+    ids=["the same sigmas", "its own"],
 )
 def test_a_second_output_is_forecast_too(audio_sigmas, given):
     references = video_and_audio(two_outputs(), audio_sigmas)
@@ -169,12 +169,15 @@ def test_a_second_output_is_forecast_too(audio_sigmas, given):
         assert min(map(gain, ours, video_and_audio(model, audio_sigmas), references)) > 3
 
 
-def test_a_second_output_is_closer_on_its_own_sigmas_than_on_the_firsts():
+def test_a_second_output_is_closer_on_its_own_sigmas_than_on_the_firsts_and_then_than_with_reuse():
     cache, results = enable_cache(model := two_outputs(), speedup=3), []
     for given in ([SIGMAS, AUDIO_SIGMAS], SIGMAS):
         with cache.request(sigmas=given):
             results.append(video_and_audio(model, AUDIO_SIGMAS)[1])
-    assert gain(*results, video_and_audio(two_outputs(), AUDIO_SIGMAS)[1]) > 1
+    reference = video_and_audio(two_outputs(), AUDIO_SIGMAS)[1]
+    assert gain(*results, reference) > 1
+    with uncorrected(), cache.request(sigmas=SIGMAS):
+        assert gain(results[1], video_and_audio(model, AUDIO_SIGMAS)[1], reference) > 1
 
 
 def test_an_output_that_is_no_latent_is_reused_and_the_stats_say_so():
