@@ -121,12 +121,16 @@ COMFY := $(VENV)-comfyui
 COMFYUI ?= $(COMFY)/ComfyUI
 IN_COMFY := OMP_NUM_THREADS=1 COMFYUI=$(abspath $(COMFYUI)) $(COMFY)/bin/python
 
-.PHONY: test-comfyui bench-comfyui
+.PHONY: test-comfyui bench-comfyui bench-step-work
 test-comfyui: $(COMFY)/.installed
 	$(IN_COMFY) -m pytest -q tests/stacks/comfyui
 
 bench-comfyui: $(COMFY)/.installed
 	$(IN_COMFY) -m benchmarks.comfyui
+
+# The step cache's own work. It runs here because its lightest peer is ComfyUI's EasyCache.
+bench-step-work: $(COMFY)/.installed
+	$(IN_COMFY) -m benchmarks.step_work
 
 # ComfyUI is no Python package, but this one's source carries version 0.30.0.
 $(COMFY)/ComfyUI/main.py:

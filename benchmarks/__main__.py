@@ -16,7 +16,18 @@ from benchmarks import speedup
 from benchmarks.pages import DOCS, ROOT, publish
 from benchmarks.pool import run
 
-UNTIMED = ("pretrained", "short_runs", "replicas", "profiles", "floors", "compatibility", "memory")
+UNTIMED = (
+    "pretrained",
+    "routes",
+    "detail",
+    "added_noise",
+    "short_runs",
+    "replicas",
+    "profiles",
+    "floors",
+    "compatibility",
+    "memory",
+)
 PARTS = (*UNTIMED, "speedup", "overhead", "demo")
 WORKERS = 2
 
@@ -45,8 +56,8 @@ def main():
     run(untimed + [("speedup", "score", name, options) for name in subjects], WORKERS)
 
     # What is timed runs alone.
-    if "pretrained" in parts and options.rounds:
-        run([("pretrained", "timings")], workers=1)
+    if options.rounds:
+        run([(part, "timings") for part in ("pretrained", "routes") if part in parts], workers=1)
     if subjects:
         run([("speedup", "time", subjects, options)] if options.rounds else [], workers=1)
         found = speedup.load(subjects, options)

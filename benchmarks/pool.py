@@ -2,7 +2,7 @@
 
 import importlib
 import multiprocessing
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
 
 import torch
 
@@ -11,9 +11,14 @@ from benchmarks.pages import publish
 
 def run(jobs, workers, threads=1):
     """Run each (module, function, arguments...), and publish the sections that it returns."""
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        for done in as_completed([pool.submit(call, threads, *job) for job in jobs]):
+    with ThreadPoolExecutor(workers) as pool:
+        for done in as_completed([pool.submit(call_in_new_process, threads, *job) for job in jobs]):
             publish(done.result() or {})
+
+
+def call_in_new_process(*arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(call, *arguments).result()
 
 
 def call(threads, module, function, *arguments):

@@ -79,7 +79,7 @@ def plan_tables():
             f"{psnr(published.EARLIER_13) - psnr(published.SEACACHE_13):.1f}",
         ),
     ]
-    checks = [dict(zip(("left out of the fit", "published", "by our cost"), row, strict=True)) for row in unseen]
+    checks = [dict(zip(("check", "published", "by our cost"), row, strict=True)) for row in unseen]
     return {"plans": markdown(side_by_side), "plan-checks": markdown(checks)}
 
 

@@ -67,8 +67,9 @@ OTHER_FORECASTS = {
     first(3, *range(7, 50, 5)): 16.92,
     first(3, *range(5, 50, 3)): 19.68,
 }
-# KalSea finds this 3.2 dB above SEACACHE_13 (1.9 to 4.6), on the 30 prompts that it was derived from.
+# KalSea finds this 3.2 dB above SEACACHE_13, within a range, on the 30 prompts that it was derived from.
 EARLIER_13, EARLIER_GAIN = first(5, 6, 8, 11, 16, 23, 31, 42, 49), 3.2
+EARLIER_RANGE = (1.9, 4.6)
 BEST_9_REUSED = 20.9  # Golden Path, on prompts that the search did not see
 FIFTEEN_STEPS = 15.3  # SeaCache's PSNR for a plain run of 15 steps
 MOVES = {1: 4.8, 7: 23.1}  # the output's change in percent, this many steps after step 25

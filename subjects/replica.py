@@ -133,3 +133,8 @@ class ReplicaPipeline:
 
     def psnr(self, result, reference):
         return self.transformer.psnr(result[:, 0], reference[:, 0])
+
+    def detail(self, result, reference):
+        """The share of its energy that the worse of the two finest octaves keeps."""
+        octaves = zip(result[:, 0].split(SIZES, 1)[-2:], reference[:, 0].split(SIZES, 1)[-2:], strict=True)
+        return min(float(own.square().sum() / true.square().sum()) for own, true in octaves)

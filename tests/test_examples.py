@@ -15,6 +15,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from dbcache.demo import PROMPTS
+from subjects.loops import WanStyle
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -29,6 +30,14 @@ def test_a_loop_of_ones_own_skips_blocks_and_stays_close(monkeypatch, capsys):
     printed = output_of("own_loop.py", monkeypatch, capsys)
     assert float(re.search(r"([\d.]+)x less work", printed)[1]) >= 3
     assert float(re.search(r"([\d.]+) dB", printed)[1]) > 35
+
+
+def test_the_example_for_wans_repository_speeds_up_a_loop_of_that_style():
+    wan = WanStyle()
+    cache = runpy.run_path(str(EXAMPLES / "wan_repository.py"))["speed_up"](wan, steps=24, speedup=3)
+    wan.generate(PROMPTS[:1], steps=24)
+    assert sum(expert.calls for expert in wan.experts) == 16
+    assert cache.stats.completed and not cache.stats.notes
 
 
 @pytest.mark.slow

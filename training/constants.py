@@ -3,7 +3,8 @@
     python -m training.constants    # about two hours on two cores; --stage NAME runs one stage
 
 A stage moves its constants, one at a time, for the best mean PSNR of real cached runs. It starts from the values in
-the file. The stage `large` is in plans.py. No stage sees the benchmarks' prompts, seeds or replicas.
+the file. The stage `large` chooses among the constants that agree with published plans (plans.py), by PSNR and detail.
+No stage sees the benchmarks' prompts, seeds or replicas.
 """
 
 import argparse
@@ -17,11 +18,12 @@ import torch
 
 from dbcache import demo, disable_cache, enable_cache
 from dbcache.forecast import constants
-from subjects import flux_model, pretrained
+from subjects import flux_model, pretrained, sharpness
 from subjects.replica import ReplicaPipeline
 from training import plans
 
 LEAST_GAIN = 0.1  # dB; a smaller one is chance
+BLUR_PENALTY = 100  # dB, for a picture with no detail at all: 1 dB for each percent that is missing
 CLOSE_ENOUGH = 50  # dB; beyond that a gain counts for a quarter, so that the easy subjects do not decide
 
 
@@ -106,6 +108,39 @@ def descend(values, names, cases, run_all):
     return values
 
 
+LARGE = {
+    (sharpness.Replica, 28, False): (14, 9),
+    (sharpness.Replica, 50, False): (13,),
+    (sharpness.SmallFlux, 28, False): (14, 9),
+    (sharpness.SmallFlux, 20, True): (10,),
+}
+
+
+@functools.cache
+def large_subject(build, steps, karras):
+    torch.set_num_threads(1)
+    return build(steps, seed=10, **{"karras": True} if karras else {})
+
+
+def run_large(values):
+    """The mean PSNR, less a penalty for blur."""
+    constants.CONSTANTS = values
+    merits = []
+    for key, counts in LARGE.items():
+        subject = large_subject(*key)
+        for calls in counts:
+            score = subject.cached(calls)
+            merits.append(score.psnr - BLUR_PENALTY * subject.shortfall(calls, score))
+    print(values.large_onset, values.large_growth, values.large_detail, *(f"{each:.1f}" for each in merits), flush=True)
+    return fmean(merits)
+
+
+def fit_large(values, run_each):
+    candidates = list(plans.candidates(values))
+    merits = run_each(run_large, candidates)
+    return candidates[merits.index(max(merits))]
+
+
 def scaled(values, name, factor):
     return values._replace(**{name: float(f"{getattr(values, name) * factor:.2g}")})
 
@@ -129,7 +164,7 @@ def main():
             return pool.map(functools.partial(run, values), cases, chunksize=1)
 
         for stage in stages:
-            values = plans.fit(values) if stage == "large" else descend(values, *STAGES[stage], run_all)
+            values = fit_large(values, pool.map) if stage == "large" else descend(values, *STAGES[stage], run_all)
             write(values)
 
 

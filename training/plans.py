@@ -1,6 +1,6 @@
-"""Fit where a large latent's steps sit to the published plans and scores. See subjects/published.py.
+"""Find the constants for a large latent that agree with the published plans and scores. See subjects/published.py.
 
-The fit sees FLUX.1-dev's searched plans and SeaCache's scores. The other models' plans and scores check it.
+Many do. `training.constants` chooses among them by real runs, which also show blur.
 """
 
 import itertools
@@ -16,7 +16,8 @@ from subjects import published
 from subjects.published import STEPS
 
 FITTED_ON = "FLUX.1-dev"
-AS_GOOD = 0.01  # in misfit: the published searches differ among themselves by more
+FIRST_SKIPS = {21: 8, 13: 5, 9: 3}  # the earliest, by calls
+MOST_DISTANCE = 0.1  # from any model's searched plans
 
 
 def prior_of(model):
@@ -48,22 +49,22 @@ def predicted_psnr():
     return lambda plan: float(np.polyval(line, log_cost(plan)))
 
 
-def misfit():
-    """An error of 1 dB in the scores counts as much as one of 2% in the steps."""
+def agrees_with_what_is_published():
     psnr = predicted_psnr()
-    return distance(FITTED_ON) + 0.02 * fmean(
-        abs(psnr(plan) - seen) for plan, (_, seen, _) in published.SEACACHE.items()
+    gain = psnr(published.EARLIER_13) - psnr(published.SEACACHE_13)
+    return (
+        all(first_skip(our_plan(FITTED_ON, calls)) >= step for calls, step in FIRST_SKIPS.items())
+        and all(distance(model) < MOST_DISTANCE for model in (FITTED_ON, "Qwen-Image", "Wan2.1"))
+        and all(abs(psnr(plan) - seen) < 1.5 for plan, seen in published.OTHER_FORECASTS.items())
+        and published.EARLIER_RANGE[0] < gain < published.EARLIER_RANGE[1]
     )
 
 
-def fit(values):
-    def tried(pair):
-        constants.CONSTANTS = values._replace(large_onset=pair[0], large_growth=pair[1])
-        return misfit()
-
-    grid = itertools.product(np.geomspace(0.004, 0.128, 21).round(4).tolist(), np.arange(1, 5, 0.1).round(1).tolist())
-    misfits = {pair: tried(pair) for pair in grid}
-    # The good fits lie along a ridge. The mildest growth on it is nearest to the small models', and suits the replicas.
-    good = [pair for pair in misfits if misfits[pair] <= min(misfits.values()) + AS_GOOD]
-    tried(min(good, key=lambda pair: (pair[1], misfits[pair])))
-    return constants.CONSTANTS
+def candidates(values):
+    """For each onset and growth, the highest weight of detail that still agrees."""
+    for onset, growth in itertools.product((0.005, 0.008, 0.012, 0.019, 0.03), (2.0, 2.3, 2.6, 2.9, 3.2)):
+        for detail in (20, 10, 5, 2, 0):
+            constants.CONSTANTS = values._replace(large_onset=onset, large_growth=growth, large_detail=detail)
+            if agrees_with_what_is_published():
+                yield constants.CONSTANTS
+                break

@@ -126,7 +126,8 @@ class LoopReader:
             self.cannot_follow(_ODD_TIMESTEPS)
             return
         rounding = max(max(each.rounding for each in list(seen.values())[1:]) / abs(unit), _LEAST_ROUNDING)
-        if len(seen) == 2 or abs(self.loop.path.sigma[step] - levels[-1]) > rounding:
+        tolerance = rounding + 0.05 * (levels[-2] - levels[-1])
+        if len(seen) == 2 or abs(self.loop.path.sigma[step] - levels[-1]) > tolerance:
             sigmas = extrapolate_sigmas(levels.tolist(), self._schedule.steps, rounding)
             self._set_paths([Path.euler(sigmas)])
             if self._switch is None and self._schedule.boundary is not None:

@@ -70,15 +70,16 @@ class Forecaster:
     def predict(self, branch: BranchKey, step: int, part: float, trust: Tensor) -> Tensor:
         """(4) The v for a skipped call, `part` of the way through its step. It is a new tensor."""
         history = self.histories[branch]
-        v = history.v
-        if history.moves:
-            table = self._forecast_table()
-            row = step - self.last_computed
-            weights = table[row] + part * (table[row + 1] - table[row])
-            for move, weight in zip(history.moves[::-1], weights[::-1].tolist(), strict=False):
-                factor = for_rows(trust, v)
-                v = v.addcmul(factor, move, value=weight) if v is history.v else v.addcmul_(factor, move, value=weight)
-        return self.with_shift(branch, step, v.clone() if v is history.v else v)
+        if not history.moves:
+            v = self.with_shift(branch, step, history.v)
+            return v.clone() if v is history.v else v
+        here, after = self._forecast_table()[step - self.last_computed :][:2]
+        weights = (here + part * (after - here)).tolist()
+        factor = for_rows(trust, history.v)
+        v = history.v.addcmul(factor, history.moves[-1], value=weights[-1])
+        for move, weight in zip(history.moves[-2::-1], weights[-2::-1], strict=False):
+            v.addcmul_(factor, move, value=weight)
+        return v if history.shift is None or step not in self._paying else v.add_(history.shift, alpha=self._rate)
 
     def with_shift(self, branch: BranchKey, step: int, v: Tensor) -> Tensor:
         """`v` with this step's part of the payback. Where that is nothing, `v` itself."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from dbcache.adapters.distributed import SyncGroup
 from dbcache.adapters.experts import Call
 from dbcache.adapters.tensors import fill, tensors_of
+from dbcache.forecast.first_step import FirstStep
 from dbcache.forecast.forecaster import BranchKey
 from dbcache.forecast.path import Path
 from dbcache.forecast.prior import Prior
@@ -25,7 +26,7 @@ _NOT_AS_ASSUMED = (
     "its sigmas as cache.request(sigmas=), or wrap the function that gives x0 in dbcache.cached_denoiser"
 )
 _EDITED = Note("forecast_fell_back", "the loop edited the latent within a gap, so that gap was not paid back", False)
-_REUSED = Note("output_reused", "an output has the shape of no input, so it is reused and not forecast", False)
+_REUSED = Note("output_reused", "an output is not stepped on as a latent is, so it is reused and not forecast", False)
 
 
 class Stored(NamedTuple):
@@ -157,20 +158,35 @@ class Outputs:
         self._ranks.meet(rows, outputs[0].device, records=self._tape is not None)
 
     def _observe(self, own: Sequence[Sketches | None], joined: Sequence[Sketches | None], next_step: int) -> None:
-        is_first = not any(stream.observer for stream in self._streams.values())
-        for place, (key, stream) in enumerate(self._streams.items()):
-            sketches = joined[place]
-            if stream.observer is None and (sketches := sketches or own[place]) is not None:
-                if place:  # what the first stream predicts is the best guess for the others
-                    path = replace(self._path_of(key[0]), prediction=self.path.prediction)
-                    stream.set_path(replace(path, adds_noise=self.path.adds_noise), self.size)
-                is_known = self._loop.is_known or place > 0
-                if not stream.check_first_step(sketches, checks=is_first, is_known=is_known) and not place:
-                    self.problem = self.problem or _NOT_AS_ASSUMED
-                if not is_first:
+        streams = list(self._streams.items())
+        is_first_step = not any(stream.observer for _, stream in streams)
+        first: FirstStep | None = None
+        for ((index, _), stream), own_sketches, sketches in zip(streams, own, joined, strict=True):
+            if stream.observer is None and (sketches := sketches or own_sketches) is not None:
+                if stream is streams[0][1]:
+                    first = self._begin_first_stream(stream, sketches)
+                else:
+                    self._begin_other_stream(stream, index, sketches, checks=bool(first and first.uses_output))
+                if not is_first_step:
                     stream.after_first_step(next_step, ())
             if sketches is not None:
                 stream.observe(sketches, next_step)
+
+    def _begin_first_stream(self, stream: Stream, sketches: Sketches) -> FirstStep:
+        found = stream.read_first_step(sketches)
+        stream.begin(found._replace(fits=found.fits or self._loop.is_known), sketches)
+        if stream.is_reused:
+            self.problem = self.problem or _NOT_AS_ASSUMED
+        return found
+
+    def _begin_other_stream(self, stream: Stream, index: int, sketches: Sketches, *, checks: bool) -> None:
+        """What the first stream predicts is the best guess. Its sigmas need not be right, but it must be stepped on."""
+        stream.set_path(replace(self._path_of(index), prediction=self.path.prediction), self.size)
+        found = stream.read_first_step(sketches if checks else None)
+        path = replace(found.path, adds_noise=self.path.adds_noise or self._path_of(index).adds_noise)
+        stream.begin(found._replace(path=path, fits=bool(found.uses_output) or not checks), sketches)
+        if stream.is_reused:
+            self._note(_REUSED)
 
     def _layouts_of(self, call: Call, outputs: Sequence[Tensor]) -> list[Layout]:
         stored = self.stored.get(call.key)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dbcache.adapters.experts import Call
-from dbcache.forecast.first_step import read_first_step
+from dbcache.forecast.first_step import FirstStep, read_first_step
 from dbcache.forecast.forecaster import BranchKey, Forecaster, History, LastCall, add_measured_shift
 from dbcache.forecast.observer import Observer
 from dbcache.forecast.path import Path
@@ -44,6 +44,7 @@ class Stream:
     def __init__(self, prior: Prior, step: int, size: int, device: torch.device, tape: Tape | None) -> None:
         self.forecaster = Forecaster(prior, step)
         self.observer: Observer | None = None
+        self.is_reused = False  # and never forecast or paid back
         self.least_share: Tensor | None = None  # of any gap with skipped steps
         self._tape = tape
         self._sketch = Sketcher(size, device)
@@ -85,7 +86,7 @@ class Stream:
         is_first = self._enter(call, latent, step)
         is_new = call.is_new or call.key not in forecaster.histories
         if is_first and step is not None:
-            self._open_computed_step(call.step, step, jumps=step.jumps or is_new)
+            self._open_computed_step(call.step, step, jumps=step.jumps or is_new or self.is_reused)
         x = self._follow_latent(call, latent)
         v = self._conversion(call).v(latent, output)
         if is_new and (self._computed is None or self._share is not None or call.stage):
@@ -113,20 +114,23 @@ class Stream:
         before = unknown if self._latent is None else self._latent[None]
         return Sketches(before, unknown if next_latent is None else self._sketch(next_latent)[None], outputs)
 
-    def check_first_step(self, sketches: Sketches, *, checks: bool, is_known: bool) -> bool:
-        """Find out what the model predicts, and convert what is stored. Returns whether the loop is as assumed."""
-        before, after, outputs = (each[0] for each in sketches)
-        path = self.path
-        samples = len(next(iter(self.forecaster.histories.values())).v)
-        fits = True
-        if checks and before.numel() and before.shape == after.shape and not before.is_meta:
-            # The request's one wait for the device. With a wrong parameterisation, the payback would do harm.
-            on_host = torch.cat([before, after, outputs]).cpu().numpy().astype(np.float64)
-            path, samples, fits = read_first_step(path, *np.split(on_host, [len(before), 2 * len(before)]))
-        needs_latent = bool(path.prediction(self._step, path.sigma[self._step]).from_x)
-        fits = (fits or is_known) and bool(before.numel() or not needs_latent)
-        if not fits:
-            path = replace(path, prediction=predicts_v)  # under which outputs stay as they were given
+    def read_first_step(self, sketches: Sketches | None) -> FirstStep:
+        """What the first step shows of the loop. With no `sketches`, all is taken to be as the host says."""
+        if sketches is not None:
+            before, after, outputs = (each[0] for each in sketches)
+            if before.numel() and before.shape == after.shape and not before.is_meta:
+                # This waits for the device, once. With a wrong prediction, the payback would do harm.
+                on_host = torch.cat([before, after, outputs]).cpu().numpy().astype(np.float64)
+                return read_first_step(self.path, *np.split(on_host, [len(before), 2 * len(before)]))
+        return FirstStep(self.path, samples=len(next(iter(self.forecaster.histories.values())).v))
+
+    def begin(self, found: FirstStep, sketches: Sketches) -> None:
+        """Convert what is stored, and these sketches, to x and v. A stream that does not fit is only reused."""
+        before, _, outputs = (each[0] for each in sketches)
+        samples = found.samples
+        lacks_latent = bool(found.path.prediction(self._step, found.path.sigma[self._step]).from_x) and not len(before)
+        self.is_reused = lacks_latent or not found.fits
+        path = replace(found.path, prediction=predicts_v, adds_noise=False) if self.is_reused else found.path
         self.forecaster.prior = Prior(path, self.forecaster.prior.size)
         self.observer = Observer(before[:samples] if before.numel() else outputs[:samples])
 
@@ -138,7 +142,6 @@ class Stream:
                 history.last_call = LastCall(conversion.x(latent), history.v, path.sigma[self._step], conversion)
         if before.numel() and len(outputs) % samples == 0:
             sketches.outputs[:2] = conversion.v(before[:samples].repeat(len(outputs) // samples, 1), outputs)
-        return fits
 
     def after_first_step(self, next_computed: int, mix: Sequence[float]) -> None:
         """A profile's shift for the first step is paid from the second, since only then is the profile known to fit."""

@@ -25,7 +25,7 @@ def test_a_unets_calls_are_skipped_and_one_is_the_uncached_run(build, scheduler,
     with blocks_run(pipe, [pipe.unet.mid_block]) as ran:
         ours, plan = generate(pipe, call), cache.stats.plan
     assert len(ran) == len(uncached) // 3 == plan.count("1")
-    assert not warnings(caplog)
+    assert ["adds noise" in each for each in warnings(caplog)] == [True] * ("Ancestral" in scheduler)
     assert (ours - reference).norm() < 0.2 * reference.norm()
     with cache.override(speedup=1):
         assert torch.equal(generate(pipe, call), reference)

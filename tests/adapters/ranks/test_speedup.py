@@ -11,6 +11,7 @@ from subjects.weights import noise
 from tests.adapters.ranks.runs import assert_as_alone, check, collectives, even, fsdp, observe, run, uneven, wan
 from tests.adapters.ranks.world import on_ranks
 from tests.forecast.test_branches import Echo
+from tests.forecast.test_schedulers import Exact
 from tests.support import Euler, Toy, slow, timeline
 
 SPEEDUP = DBCacheConfig(speedup=2)
@@ -40,7 +41,7 @@ def _counted():
 def test_speedup_makes_collectives_only_to_agree_on_the_settings_and_the_plan():
     for result, seen in on_ranks(2, _counted):
         gather, call = ["allgather"] * 2, ["all_to_all_single"] * 16 + ["all_gather_into_tensor"]
-        assert seen == [*gather, *call, *gather, *call * (result.stats.plan.count("1") - 1)]
+        assert seen == [*gather, *call, "allreduce", *call * (result.stats.plan.count("1") - 1)]
 
 
 class _Moving(Toy):
@@ -98,6 +99,36 @@ def _one_ranks_prompt_changes():
 def test_conditioning_that_changes_on_one_rank_makes_all_compute():
     (plan, calls), other = on_ranks(2, _one_ranks_prompt_changes)
     assert other == (plan, calls) and (plan[2], calls) == ("1", 10)
+
+
+def _guided(split):
+    """Rank 0 or one process has the first branch, or the first half of the rows."""
+    rank, world = (dist.get_rank(), dist.group.WORLD) if split else (0, None)
+    model, scheduler, x = Exact({}), Euler(shift=3.0), noise(2, 1, 32, 32)
+    if split == "tokens":
+        x, model.mean = x.chunk(2, 2)[rank], model.mean.chunk(2, 2)[rank]
+    groups = {"guidance_group": world} if split == "guidance" else {"group": world}
+    cache = dbcache.enable_cache(model, speedup=3, **groups)
+    scheduler.set_timesteps(30)
+    prompts, by_step = [1.0, 0.5][rank : rank + 1] if split == "guidance" else [1.0, 0.5], []
+    with torch.no_grad(), cache.request(scheduler=scheduler):
+        for t in scheduler.timesteps:
+            with collectives() as seen:
+                outputs = [model(x, t, prompt) for prompt in prompts]
+            by_step.append([each.name for each in seen])
+            if split == "guidance":
+                (own,), outputs = outputs, [torch.empty_like(x), torch.empty_like(x)]
+                dist.all_gather(outputs, own)
+            x = scheduler.step(outputs[1].lerp(outputs[0], 5), t, x).prev_sample
+    return x, by_step
+
+
+@pytest.mark.parametrize("split", ["tokens", "guidance"])
+def test_ranks_that_split_a_guided_run_give_the_result_of_one_process_by_one_all_reduce_a_step(split):
+    (first, seen), (second, _) = on_ranks(2, _guided, split)
+    together = torch.cat([first, second], 2) if split == "tokens" else first
+    torch.testing.assert_close(together, _guided(None)[0], atol=1e-4, rtol=0)
+    assert seen[1:] == [["allreduce"]] * 29
 
 
 def _other_speedups():
