@@ -8,8 +8,8 @@ class Constants(NamedTuple):
     large_onset: float = 0.012
     clipped_onset: float = 0.022  # a factor. Clipping the first, wild guesses of x0 decides much of the layout
     small_growth: float = 0.8  # the power of the signal by which an early error grows
-    large_growth: float = 2.6
-    large_detail: float = 5.0  # the weight of a late error, which blurs the picture, beside that of a grown one
+    large_growth: float = 2.9
+    large_detail: float = 20.0  # the weight of a late error, which blurs the picture, beside that of a grown one
     tail: float = 0.1  # the sigma below which the clock stops speeding up
     by_steps: float = 1.0  # what the steps themselves add to the clock, in all
     open_end: float = 5.0  # the cost of a gap at the end, where no payback follows, over that of any other
