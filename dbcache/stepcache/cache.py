@@ -20,8 +20,8 @@ from dbcache.stepcache.stream import ComputedStep
 from dbcache.stepcache.tape import Tape
 
 _ADDS_NOISE = (
-    "this sampler adds noise at each step, and then fewer steps do better than skipped ones. Lower the steps, or choose "
-    "a sampler that adds no noise"
+    "this sampler adds noise at each step, and then fewer steps do better than skipped ones. Lower the steps, or "
+    "choose a sampler that adds no noise"
 )
 
 
