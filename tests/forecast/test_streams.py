@@ -237,3 +237,24 @@ def test_sigmas_are_read_once_and_a_view_of_them_never():
             euler(lambda x, sigma, given=given: model(x, given(sigma)))
         counts.append(len(seen))
     assert counts == [3, 3 + 30]  # the sigmas, the first step and the end; and each new timestep
+
+
+@pytest.mark.parametrize("rounded", [torch.int64, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("shift", [3, 7, 12, 17])
+@pytest.mark.parametrize("steps", [28, 50])
+def test_a_counted_loop_is_followed_through_rounded_timesteps_and_latents(steps, shift, rounded):
+    sigmas = 0.9999 * torch.tensor(Path.shifted(steps, shift).sigma, dtype=torch.float32)
+    model = Model(lambda x, t: flow(x.float(), model.sigma))
+
+    def velocity(x, sigma):
+        model.sigma = sigma
+        return model(x.bfloat16(), (1000 * sigma).to(rounded))
+
+    reference = euler(velocity, sigmas)
+    cache = enable_cache(model, speedup=2.5, steps=steps)
+    counted = euler(velocity, sigmas)
+    assert cache.stats.note_codes == [] and cache.stats.plan.count("1") == int(steps / 2.5)
+    with cache.request(sigmas=sigmas):
+        told = euler(velocity, sigmas)
+    assert cache.stats.note_codes == [] and cache.stats.plan.count("1") == int(steps / 2.5) and cache.stats.completed
+    assert gain(counted, told, reference) > -1.5
