@@ -65,7 +65,12 @@ def first_step_below(boundary: float, levels: Sequence[float]) -> int:
 def can_be_watched(scheduler: Any) -> bool:
     """Whether it is like diffusers' own: `set_timesteps` begins a request, and `step` ends a step."""
     is_plain = hasattr(scheduler, "__dict__") and hasattr(scheduler, "__weakref__")
-    return is_plain and all(callable(getattr(type(scheduler), name, None)) for name in ("step", "set_timesteps"))
+    only_has_sigmas = hasattr(scheduler, "sigmas") and "timesteps" not in getattr(scheduler, "__dict__", ())
+    return (
+        is_plain
+        and not only_has_sigmas
+        and all(callable(getattr(type(scheduler), name, None)) for name in ("step", "set_timesteps"))
+    )
 
 
 def check_scheduler(scheduler: Any) -> None:

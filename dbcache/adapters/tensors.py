@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_LATENT_NAMES = frozenset({"x", "x_t", "xt", "z", "sample", "hidden_states", "latent", "latents", "img"})
+
 
 def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
     """A copy of a model's or block's output, with each tensor changed."""
@@ -68,9 +70,15 @@ def named_arguments(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[s
     return {name: value for name, value in given if value is not None}
 
 
+def latent_name(arguments: Mapping[str, Any]) -> str | None:
+    """The argument that is named as a latent usually is, or else the first."""
+    return next((name for name in arguments if name in _LATENT_NAMES), None) or next(iter(arguments), None)
+
+
 def latent_of(arguments: Mapping[str, Any]) -> Tensor | None:
-    """The first tensor with more axes than a timestep has. Of a list of samples, the first."""
-    values = (each[0] if isinstance(each, list) and each else each for each in arguments.values())
+    """That argument, or else the first tensor with more axes than a timestep has. Of a list of samples, the first."""
+    given = (arguments.get(latent_name(arguments) or ""), *arguments.values())
+    values = (each[0] if isinstance(each, list) and each else each for each in given)
     return next((each for each in values if isinstance(each, Tensor) and each.ndim > 1), None)
 
 

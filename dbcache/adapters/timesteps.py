@@ -60,33 +60,54 @@ class Position(NamedTuple):
 
 def units_that_fit(timestep: Timestep, level: float) -> list[float]:
     """Those in which a timestep means this level."""
-    units = (1, THOUSAND, -1, -THOUSAND)
-    return [unit for unit in units if abs(timestep.level(unit) - level) <= 0.01 * level + timestep.rounding / abs(unit)]
+
+    def fits(unit: float) -> bool:
+        time = level if unit > 0 else 1 - level
+        return abs(timestep.level(unit) - level) <= 0.01 * time + timestep.rounding / abs(unit) + 1e-5
+
+    return list(filter(fits, (1, THOUSAND, -1, -THOUSAND)))
 
 
-def start_of(timestep: Timestep, levels: Sequence[float]) -> int:
+def start_of(timestep: Timestep, levels: Sequence[float], *, rises: bool = False) -> int:
     """The step at which a loop begins with this timestep. Image-to-image begins midway."""
     if units_that_fit(timestep, levels[0]):
         return 0
-    level = timestep.level(THOUSAND if timestep.highest > 1.01 else 1)
-    nearest = min(range(len(levels) - 1), key=lambda step: abs(levels[step] - level))
-    return nearest if any(unit > 0 for unit in units_that_fit(timestep, levels[nearest])) else 0
+    unit = (THOUSAND if timestep.highest > 1.01 else 1) * (-1 if rises else 1)
+    nearest = min(range(len(levels) - 1), key=lambda step: abs(levels[step] - timestep.level(unit)))
+    return nearest if unit in units_that_fit(timestep, levels[nearest]) else 0
+
+
+def rises_from_midway(first: Timestep, second: Timestep, levels: Sequence[float]) -> bool:
+    """Whether a loop's first two timesteps are neighbours in a later part of the schedule, as 1 - sigma."""
+    start = start_of(first, levels, rises=True)
+    return start > 0 and start_of(second, levels, rises=True) == start + 1
+
+
+def leaves_course(seen: Sequence[Timestep], timestep: Timestep, steps: int) -> bool:
+    """Whether a timestep cannot follow the distinct ones that a loop of so many steps has had so far."""
+    mean_step = (THOUSAND if max(seen[-1].highest, timestep.highest) > 1.01 else 1) / steps
+    change = timestep.highest - seen[-1].highest
+    if len(seen) < 2:
+        return abs(change) > 3 * mean_step
+    before = seen[-1].highest - seen[-2].highest
+    return change * before < 0 or abs(change) > 4 * abs(before) + 2 * mean_step
 
 
 class TimestepClock:
     """A new timestep opens the next step, unless it lies before that step's level, as a midpoint does."""
 
-    def __init__(self, levels: Sequence[float], first: Timestep) -> None:
+    def __init__(self, levels: Sequence[float], first: Timestep, *, rises: bool = False) -> None:
         """`levels` fall from about 1. There is one for each step, and one for the end."""
         self._levels = levels
-        self._first = first
+        self.first = first
+        self.skips = 0  # how often the loop has passed over a level
         self._last = first
-        self._units = units_that_fit(first, levels[0])
+        self._units = [unit for unit in units_that_fit(first, levels[0]) if unit < 0 or not rises]
 
     def starts_again(self, timestep: Timestep) -> bool:
         """Whether a call has gone back up the levels."""
         if len(self._units) != 1:
-            return timestep == self._first != self._last
+            return timestep == self.first != self._last
         return timestep.level(self._units[0]) > self._last.level(self._units[0])
 
     def advance(self, timestep: Timestep, step: int, repeats: Callable[[], bool]) -> Position | None:
@@ -114,4 +135,5 @@ class TimestepClock:
             later + 2 < len(self._levels) and level <= self._levels[later + 1] + 1e-6 < self._levels[later] - rounding
         ):
             later += 1  # steps with no call
+        self.skips += later > step + 1
         return Position(later)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dbcache.adapters.distributed import local
-from dbcache.adapters.tensors import latent_of, leaves_of, version_of
+from dbcache.adapters.tensors import latent_name, latent_of, leaves_of, version_of
 from dbcache.engine.trail import Mark
 
 _LONGEST_CYCLE = 4  # of prompts that take turns
@@ -161,9 +161,9 @@ def _mark(value: Tensor | float, path: str, branches: list[Branch], surely: bool
 def _conditioning(arguments: Mapping[str, Any], ignored: Sequence[Tensor]) -> Iterator[tuple[str, Tensor | float]]:
     """All tensors and numbers but the latent, the time, and the `ignored` ones."""
     left_out = {id(tensor) for tensor in (latent_of(arguments), *ignored)}
-    first = next(iter(arguments), None)
+    latent = latent_name(arguments)
     for name, value in arguments.items():
-        if name != first and not _NEW_AT_EACH_STEP.search(name):
+        if name != latent and not _NEW_AT_EACH_STEP.search(name):
             yield from ((path, leaf) for path, leaf in leaves_of(name, value) if id(leaf) not in left_out)
 
 

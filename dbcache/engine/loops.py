@@ -118,17 +118,19 @@ class LoopReader:
         seen[step] = self._timesteps.read(timestep)
         if len(seen) < 2:
             return
-        first = next(iter(seen.values()))
+        start, first = next(iter(seen.items()))  # image-to-image may mark a later step first
         unit = THOUSAND if max(first.highest, seen[step].highest) > 1.01 else 1
         unit *= -1 if seen[step].lowest > first.lowest else 1
-        levels = np.interp(range(step + 1), list(seen), [each.level(unit) for each in seen.values()])
+        levels = np.interp(range(start, step + 1), list(seen), [each.level(unit) for each in seen.values()])
         if levels.min() < 0 or levels.max() > 1.01 or (np.diff(levels) > 0).any():
             self.cannot_follow(_ODD_TIMESTEPS)
             return
         rounding = max(max(each.rounding for each in list(seen.values())[1:]) / abs(unit), _LEAST_ROUNDING)
         tolerance = rounding + 0.05 * (levels[-2] - levels[-1])
         if len(seen) == 2 or abs(self.loop.path.sigma[step] - levels[-1]) > tolerance:
-            sigmas = extrapolate_sigmas(levels.tolist(), self._schedule.steps, rounding)
+            sigmas = np.pad(
+                extrapolate_sigmas(levels.tolist(), self._schedule.steps - start, rounding), (start, 0), "edge"
+            )
             self._set_paths([Path.euler(sigmas)])
             if self._switch is None and self._schedule.boundary is not None:
                 self.loop = self.loop.with_switch(first_step_below(self._schedule.boundary, sigmas[:-1].tolist()))

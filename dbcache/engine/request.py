@@ -37,7 +37,7 @@ _NOT_FINITE = Note(
 _STUCK = Note(
     "steps_not_marked",
     "every call counted as step 0, so none was skipped. Call scheduler.step, or cache.step(i) if you gave steps= or "
-    "sigmas=",
+    f"sigmas=. A step may have up to {MAX_BRANCHES} calls",
 )
 
 
@@ -146,6 +146,8 @@ class Request:
             if self.clock.step == 0:
                 self.note(_STUCK)
             output = self._compute(call, given.run, Reason.TOO_MANY_CALLS)
+            if self.clock.step == 0 and self.skips_steps:  # the others would use up the budget
+                self.stop_caching(Reason.TOO_MANY_CALLS)
         elif foreign and isinstance(cache, BlockCache):
             output = self._compute(call, given.run, Reason.NEW_BRANCH)
         else:
@@ -181,12 +183,12 @@ class Request:
         if isinstance(self._cache, StepCache):
             self._cache.check_budget()
 
-    def stop_caching(self) -> None:
+    def stop_caching(self, reason: Reason = Reason.UNFOLLOWED) -> None:
         """From here on, every call computes."""
         if self._cache is not None:
             self._cache.close(completed=False)
             self._cache = None
-            self._off = Reason.UNFOLLOWED
+            self._off = reason
 
     def note(self, note: Note) -> None:
         """Say something in the stats and the log, once."""

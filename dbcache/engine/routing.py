@@ -115,9 +115,9 @@ def _stand(session: Session) -> None:
     """In place of the session on the same scheduler, or on none. Those on others stay: threads may be running them."""
     models, scheduler = session.installation.target.keys, session.scheduler
     with lock:
-        replaced = [
-            each for each in _owned(models[0]).standing if each.scheduler is None or each.scheduler is scheduler
-        ]
+        replaced = [each for each in _owned(models[0]).standing if _replaces(session, each)]
+        if session.thread is not None:
+            session.hooks.callback(weakref.finalize(threading.current_thread(), session.close).detach)
         if scheduler is not None:
             session.hooks.callback(hooks.attach(scheduler, **_SCHEDULER_HOOKS))
         for owner in models if scheduler is None else [*models, scheduler]:
@@ -128,6 +128,12 @@ def _stand(session: Session) -> None:
         session.enter()
         for each in replaced:
             each.close()
+
+
+def _replaces(new: Session, old: Session) -> bool:
+    if new.thread is not None and old.thread is not None:
+        return new.thread == old.thread
+    return old.scheduler is None or old.scheduler is new.scheduler
 
 
 def _disown(owner: weakref.ref[Any], session: weakref.ref[Session]) -> None:
@@ -158,7 +164,7 @@ def _call_model(method: Method, model: nn.Module, args: Args, kwargs: Kwargs) ->
     owners = [
         *(each for each in sessions if schedulers.position_of(each.scheduler, timestep) is not None),
         *(each for each in callers_sessions() if each in sessions),
-        *(each for each in sessions if each.scheduler is None),
+        *(each for each in reversed(sessions) if each.scheduler is None),
     ]
     run = functools.partial(method, *args, **kwargs)
     if owners:

@@ -48,6 +48,7 @@ class Session:
         self.models: tuple[nn.Module, ...] = ()  # of a scoped session
         self.request: Request | None = None
         self.timesteps = TimestepReader()
+        self.thread: int | None = None  # of a standing session that serves one, and has no scheduler to tell it by
         self.generator: Generator | None = None  # that holds a scoped session's block
         self.calls_from_generator = False  # whether it calls the model itself, and does not just mark the steps
         self.hooks = ExitStack()  # those that last no longer than the session

@@ -1,6 +1,7 @@
 """The kinds of session, by what tells them their steps: marks, a list of sigmas, a count of calls, or a scheduler."""
 
 import operator
+import threading
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -10,7 +11,16 @@ from torch import Tensor
 from dbcache.adapters import schedulers
 from dbcache.adapters.schedulers import Schedule
 from dbcache.adapters.tensors import version_of
-from dbcache.adapters.timesteps import THOUSAND, Position, Timestep, TimestepClock, TimestepReader, start_of
+from dbcache.adapters.timesteps import (
+    THOUSAND,
+    Position,
+    Timestep,
+    TimestepClock,
+    TimestepReader,
+    leaves_course,
+    rises_from_midway,
+    start_of,
+)
 from dbcache.engine.installation import Installation
 from dbcache.engine.request import ModelCall, Request
 from dbcache.engine.session import Session
@@ -18,6 +28,12 @@ from dbcache.forecast.path import Array
 from dbcache.hooks import Method
 from dbcache.stats import Note, logger
 
+MOST_STAGES = 3  # between two sigmas. With more, the sigmas are not the loop's
+_OTHER_SIGMAS = Note(
+    "uncached_sampler",
+    "the rest of the request runs uncached, since the model's timesteps do not follow the sigmas that were given. "
+    "Pass the sigmas that the loop steps on, after any shift",
+)
 _NOT_CALLED = (
     "a whole loop ran, but dbcache saw no call of the model. Call the enabled object itself: after torch.compile, "
     "enable what it returned, and write model(...) rather than model.forward(...). If the steps run in different "
@@ -73,26 +89,27 @@ class SigmaSession(TimedSession, MarkedSession):
     ) -> None:
         """`find` gives the sigmas as the caller has them, and as lists for each output."""
         super().__init__(installation)
+        self.thread = threading.get_ident()
         self._find = find
         self._told = told
-        self._is_marked = False
+        self._levels: list[float] = []
+        self._mark: int | None = None  # the latest
+        self._rises = False  # whether the model is known to take 1 - sigma
 
     def mark(self, index: int) -> None:
-        if not (self._is_marked or self.request):
+        if self._mark is None or index < self._mark:  # a block may hold several loops
             self._begin_at(None)
-        self._is_marked = True
+        self._mark = index
+        if self.request is not None and index == self.request.schedule.steps:  # the sigmas lacked their end
+            self.end()
         super().mark(index)
 
     def on_model_call(self, call: ModelCall) -> Any:
-        if self._is_marked:
+        if self._mark is not None:
             return super().on_model_call(call)
-        if self.request is not None and self._clock is not None and call.timestep is not None:
-            timestep = self.timesteps.read(call.timestep)
-            if self._clock.starts_again(timestep):
-                self.end()
-            else:
-                self._advance(self.request, self._clock, call, timestep)
-        if self.request is None:
+        if self._clock is not None and call.timestep is not None:
+            self._follow(self._clock, call, self.timesteps.read(call.timestep))
+        elif self.request is None:
             self._begin_at(call.timestep)
         output = super().on_model_call(call)
         self._end_after_last_call()
@@ -103,13 +120,31 @@ class SigmaSession(TimedSession, MarkedSession):
             logger.warning(_NOT_CALLED)
         super().close(failed=failed)
 
+    def _follow(self, clock: TimestepClock, call: ModelCall, timestep: Timestep) -> None:
+        request = self.request
+        is_second = request is not None and request.clock.step == 0
+        if is_second and not self._rises and rises_from_midway(clock.first, timestep, self._levels):
+            self._rises = True
+            self._begin_at(call.timestep)
+        elif clock.starts_again(timestep):
+            self._begin_at(call.timestep)
+        elif request is None:  # a sampler's last calls may lie at the end of the sigmas. They just compute
+            self._stray_calls = 0
+        else:
+            self._advance(request, clock, call, timestep)
+            if clock.skips and not self.models:  # with no block around it, the loop may have been abandoned
+                self._begin_at(call.timestep)
+            elif (clock.skips > 2 or request.clock.stage > MOST_STAGES) and request.skips_steps:
+                request.note(_OTHER_SIGMAS)
+                request.stop_caching()
+
     def _begin_at(self, given: Tensor | None) -> None:
         tensor, lists = self._find()
-        levels = lists[0].tolist()
+        levels = self._levels = lists[0].tolist()
         self.timesteps.know(tensor, levels)
         timestep = None if given is None else self.timesteps.read(given)
-        start = 0 if timestep is None else start_of(timestep, levels)
-        self._clock = None if timestep is None else TimestepClock(levels[start:], timestep)
+        start = 0 if timestep is None else start_of(timestep, levels, rises=self._rises)
+        self._clock = None if timestep is None else TimestepClock(levels[start:], timestep, rises=self._rises)
         self._calls_before = 0
         self.begin(replace(self._told, steps=len(levels) - 1 - start, sigmas=tuple(each[start:] for each in lists)))
 
@@ -121,21 +156,19 @@ class CountedSession(Session):
         super().__init__(installation)
         self._told = told
         self._calls_per_step = calls_per_step
-        self._first: Timestep | None = None  # the request's
-        self._last: Timestep | None = None
+        self._seen: list[Timestep] = []  # in this request, without repeats
         self._returned = True  # whether the latest call did
 
     def on_model_call(self, call: ModelCall) -> Any:
-        is_readable = call.timestep is not None and not call.timestep.is_meta
-        timestep = self.timesteps.read(call.timestep) if call.timestep is not None and is_readable else None
-        starts_again = timestep == self._first != self._last
-        if self.request is not None and self._returned and timestep is not None:
-            self._check_count(self.request, timestep, starts_again=starts_again)
-        # A call that failed, or a return to the first timestep, means that the last request was abandoned.
-        if self.request is None or not self._returned or starts_again:
-            self._first = timestep
+        timestep = None if call.timestep is None or call.timestep.is_meta else self.timesteps.read(call.timestep)
+        request = self.request
+        if request is None or not self._returned or self._starts_again(request, timestep):
+            self._seen = []
             self.begin(self._told)
-        self._last = timestep
+        elif timestep is not None and self._seen and request.skips_steps:
+            self._check_count(request, timestep)
+        if timestep is not None and timestep not in self._seen[-1:]:
+            self._seen.append(timestep)
         self._returned = False
         self._stray_calls = 0  # a one-step request is not opened, but no call is stray
         output = super().on_model_call(call)
@@ -144,18 +177,32 @@ class CountedSession(Session):
             self.move_to(Position(clock.step + 1))
         return output
 
-    def _check_count(self, request: Request, timestep: Timestep, *, starts_again: bool) -> None:
+    def _starts_again(self, request: Request, timestep: Timestep | None) -> bool:
+        """Whether the request was abandoned, or was only a warm-up call."""
+        if timestep is None or not self._seen:
+            return False
+        step = request.clock.step
+        if not request.skips_steps:  # the threshold rule counts as cache-dit does
+            return timestep == self._seen[0] != self._seen[-1]
+        if timestep == self._seen[-1]:
+            return step == 1 and len(self._seen) == 1 and not self._may_round_alike(timestep, step)
+        starts_again = leaves_course(self._seen, timestep, self._told.steps)
+        if starts_again and step > 1:
+            text = f"the loop began again after {step} of steps={self._told.steps}. Unless it was cancelled"
+            request.note(Note("steps_miscounted", f"{text}, pass steps={step}"))
+        return starts_again
+
+    def _check_count(self, request: Request, timestep: Timestep) -> None:
         """The step cache's plan and forecast rest on the counts, so they are checked against the timesteps."""
         clock = request.clock
-        given = f"calls_per_step={self._calls_per_step}"
-        advice = "Pass the number of model calls that each step makes"
-        if starts_again and request.skips_steps:
-            text = f"the loop began again after {clock.step} of steps={self._told.steps}. Unless it was cancelled"
-            request.note(Note("steps_miscounted", f"{text}, pass steps={clock.step}"))
-        elif clock.calls and timestep != self._last:
-            request.cannot_follow(f"the timestep changed within a step of {given}. {advice}")
-        elif not clock.calls and timestep == self._last and not self._may_round_alike(timestep, clock.step):
-            request.cannot_follow(f"the timestep stayed the same after a step of {given}. {advice}")
+        is_new = timestep != self._seen[-1]
+        advice = f"a step of calls_per_step={self._calls_per_step}. Pass the number of model calls that each step makes"
+        if clock.calls and is_new and clock.step == 0:  # a warm-up call took the place of one of this step's
+            self.move_to(Position(1))
+        elif clock.calls and is_new:
+            request.cannot_follow(f"the timestep changed within {advice}")
+        elif not (clock.calls or is_new or self._may_round_alike(timestep, clock.step)):
+            request.cannot_follow(f"the timestep stayed the same after {advice}")
 
     def _may_round_alike(self, timestep: Timestep, step: int) -> bool:
         """A shifted schedule's early steps are as little as a twelfth of the mean one."""
@@ -195,7 +242,7 @@ class SchedulerSession(TimedSession):
 
     def on_model_call(self, call: ModelCall) -> Any:
         if getattr(self.scheduler, "timesteps", None) is not self._timesteps:
-            self._begin_at(call.timestep, schedulers.position_of(self.scheduler, call.timestep))
+            self._begin_at(call.timestep, self._position_of(call.timestep))
         elif self.request and not self._stepped and self.request.is_expert(call.model):
             self._follow_timestep(self.request, call)
         # A pipeline may start over on the same timesteps, as for a long video's next chunk.
@@ -237,6 +284,15 @@ class SchedulerSession(TimedSession):
         self._timesteps = getattr(self.scheduler, "timesteps", None)
         if self.request is not None:
             self._first_position = self.request.schedule.begin
+
+    def _position_of(self, timestep: Tensor | None) -> int | None:
+        """Where a loop begins. If the scheduler will not tell later, that is worth a wait for the device."""
+        scheduler = self.scheduler
+        position = schedulers.position_of(scheduler, timestep)
+        if position is not None or timestep is None or timestep.is_meta or hasattr(scheduler, "step_index"):
+            return position
+        timesteps = schedulers.listed(getattr(scheduler, "timesteps", None))
+        return start_of(self.timesteps.read(timestep), _as_levels(timesteps)) or None if timesteps else None
 
     def _keep_first(self, timestep: Tensor | None) -> None:
         """It is read only if it is needed, since that waits for the device."""

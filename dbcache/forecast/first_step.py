@@ -4,9 +4,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
+from dbcache.forecast.batch import Batch, find_batch
 from dbcache.forecast.path import Array, Path
-from dbcache.forecast.prediction import Prediction, predicts_minus_v, predicts_v, predicts_x0
+from dbcache.forecast.prediction import Conversion, Prediction, predicts_minus_v, predicts_v, predicts_x0
 
 MOST_UNEXPLAINED = 0.5  # of the move's energy. Rounding to bf16, a mask and rescaled guidance each leave some
 LENGTHS = (0.5, 2)  # of the step, over the assumed one
@@ -14,7 +16,7 @@ LENGTHS = (0.5, 2)  # of the step, over the assumed one
 
 class FirstStep(NamedTuple):
     path: Path  # with the prediction that fits, and whether the loop adds noise
-    samples: int  # in the batch, which may hold each of them once for each guidance branch
+    batch: Batch
     fits: bool = True  # whether the step is that of Euler's method on that path, or one that adds noise
     uses_output: bool | None = None  # whether the output has any part in the step. None if the latent did not move
 
@@ -41,48 +43,50 @@ class _Fit(NamedTuple):
         return is_new and self.distance > 1.5 and abs(self.growth - 1) < 0.3
 
 
-def read_first_step(path: Path, before: Array, after: Array, outputs: Array) -> FirstStep:
-    """From sketches of the model's input at the first two steps, and of every branch's output at the first."""
-    samples = _count_samples(after, len(outputs))
-    before = before[:samples]
-    after = after[:samples]
-    if path.clips or not path.weight[0] or np.array_equal(before, after):
-        return FirstStep(path, samples)
+def read_first_step(path: Path, step: int, before: Array, after: Array, outputs: Array) -> FirstStep:
+    """From sketches of the model's input at a `step` and the next, and of every branch's output at the former."""
+    batch = find_batch(after, len(outputs))
+    before, after, branches = (batch.by_branch(torch.from_numpy(each)).numpy() for each in (before, after, outputs))
+    before = before[0]
+    after = after[0]
+    if path.clips or path.sigma[step] == path.sigma[step + 1] or np.array_equal(before, after):
+        return FirstStep(path, batch)
 
-    branches = outputs.reshape(-1, *before.shape)
     candidates = dict.fromkeys([path.prediction, path.other_prediction, predicts_v, predicts_minus_v, predicts_x0])
-    fits = {each: _fit(path, each, before, after, branches) for each in candidates}
+    fits = {each: _fit(path, step, each, before, after, branches) for each in candidates}
     # As an x0, any small output explains a latent that merely loses noise, as the kept region of inpainting does.
-    without_output = _fit(path, predicts_x0, before, after, 0 * branches[:1])
+    without_output = _fit(path, step, predicts_x0, before, after, 0 * branches[:1])
     most_for_x0 = max(0.7 * without_output.unexplained, 0.05)
     if path.prediction is not predicts_x0 and fits[predicts_x0].unexplained > most_for_x0:
         del fits[predicts_x0]
     good = [each for each, fit in fits.items() if fit.is_good and not path.adds_noise]
     if good:
         best = min(good, key=lambda each: fits[each].misfit + 0.05 * (each is not path.prediction))
-        return FirstStep(replace(path, prediction=best), samples, uses_output=True)
+        return FirstStep(replace(path, prediction=best), batch, uses_output=True)
     for each in [path.prediction, *([predicts_minus_v] if path.prediction is predicts_v else [])]:
         if fits[each].is_noise:
-            return FirstStep(replace(path, prediction=each, adds_noise=True), samples, uses_output=True)
+            return FirstStep(replace(path, prediction=each, adds_noise=True), batch, uses_output=True)
+    if (scaled := fits[predicts_v]).unexplained < 0.1 and path.prediction is predicts_v and scaled.length:
+        # Either the sigmas are wrong, or the loop scales the output. A host that is sure of them knows which.
+        path = replace(path, prediction=lambda step, sigma: Conversion(1, 0, scaled.length))
     uses_output = path.adds_noise or min(fit.unexplained for fit in fits.values()) < 0.9
-    return FirstStep(path, samples, fits=path.adds_noise, uses_output=uses_output)
+    return FirstStep(path, batch, fits=path.adds_noise, uses_output=uses_output)
 
 
-def _count_samples(latents: Array, output_rows: int) -> int:
-    """Guidance in one batch gives the model the same latents several times over."""
-    for samples in range(1, len(latents) + 1):
-        divides = len(latents) % samples == 0 and output_rows % samples == 0
-        if divides and (latents.reshape(-1, samples, latents.shape[1]) == latents[:samples]).all():
-            return samples
-    return 1
+def moves_as_far(path: Path, step: int, before: Array, after: Array, outputs: Array) -> bool:
+    """All that can be checked of a model whose output has another layout than its input."""
+    length = path.sigma[step] - path.sigma[step + 1]
+    if path.adds_noise or not length or np.array_equal(before, after):
+        return True
+    return 0.6 < _ratio(after - before, length * outputs) < 1.7
 
 
-def _fit(path: Path, prediction: Prediction, before: Array, after: Array, outputs: Array) -> _Fit:
-    conversion = prediction(0, path.sigma[0])
+def _fit(path: Path, step: int, prediction: Prediction, before: Array, after: Array, outputs: Array) -> _Fit:
+    conversion = prediction(step, path.sigma[step])
     x = conversion.to_x * before.ravel()
-    move = prediction(1, path.sigma[1]).to_x * after.ravel() - x
+    move = prediction(step + 1, path.sigma[step + 1]).to_x * after.ravel() - x
     v = conversion.from_x * x + conversion.from_output * outputs.reshape(len(outputs), -1)
-    steps = (path.sigma[1] - path.sigma[0]) * v.T  # a column for each branch
+    steps = (path.sigma[step + 1] - path.sigma[step]) * v.T  # a column for each branch
 
     moved = (before != after).ravel()
     guidance = np.linalg.lstsq(steps[moved], move[moved], rcond=1e-5)[0]

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from dbcache.forecast import constants
+from dbcache.forecast.batch import Batch
 from dbcache.forecast.path import Array
 from dbcache.forecast.prediction import Conversion
 from dbcache.forecast.prior import Gap, Prior
@@ -44,7 +44,7 @@ class History:
         return [each for each in held if isinstance(each, Tensor)]
 
 
-class Payback(NamedTuple):
+class GapPayback(NamedTuple):
     """What all branches share at a computed step."""
 
     share: Tensor  # how far the new move is the model's own
@@ -58,11 +58,12 @@ class Forecaster:
     def __init__(self, prior: Prior, step: int) -> None:
         """`step` is the first that computes."""
         self.prior = prior
+        self.batch = Batch()
         self.histories: dict[BranchKey, History] = {}
         self.gaps: list[Gap] = []  # over which the moves were made
         self.last_computed = step
         self._forecast: Array | None = None  # (4) from that step on: a row for each step, a column for each move
-        self._payback: Payback | None = None  # None at a step where v has jumped
+        self._payback: GapPayback | None = None  # None at a step where v has jumped
         self._paying = range(0)  # the steps whose outputs carry the shift
         self._rate = 0.0  # at which they carry it
         self._unpaid = 0.0  # the part of the earlier shift that was left at the last computed step
@@ -75,7 +76,7 @@ class Forecaster:
             return v.clone() if v is history.v else v
         here, after = self._forecast_table()[step - self.last_computed :][:2]
         weights = (here + part * (after - here)).tolist()
-        factor = for_rows(trust, history.v)
+        factor = self.batch.for_rows(trust, history.v)
         v = history.v.addcmul(factor, history.moves[-1], value=weights[-1])
         for move, weight in zip(history.moves[-2::-1], weights[-2::-1], strict=False):
             v.addcmul_(factor, move, value=weight)
@@ -115,17 +116,17 @@ class Forecaster:
             self.histories[branch] = History(v)
             return
         if payback is None:
-            self.histories[branch] = History(v, history.moves if self.gaps else [])
+            self.histories[branch] = History(v, [move.to(v.device) for move in history.moves if self.gaps])
             return
-        move = (v - history.v).nan_to_num_(0, 0, 0).mul_(for_rows(payback.share, v))
+        move = (v - history.v).nan_to_num_(0, 0, 0).mul_(self.batch.for_rows(payback.share, v))
         moves = [*history.moves, move]
         shift = history.shift * self._unpaid if history.shift is not None and self._unpaid else None
         if payback.of_moves:
-            new = mix(moves[::-1], [for_rows(each, v) for each in payback.of_moves[::-1]])
+            new = mix(moves[::-1], [self.batch.for_rows(each, v) for each in payback.of_moves[::-1]])
             shift = new if shift is None else new.add_(shift)
         if shift is not None:  # (7) The model saw x before the shift.
-            v.addcmul_(for_rows(payback.dv_dx, v), shift)
-            move.addcmul_(for_rows(payback.dv_dx, v), shift)
+            v.addcmul_(self.batch.for_rows(payback.dv_dx, v), shift)
+            move.addcmul_(self.batch.for_rows(payback.dv_dx, v), shift)
         self.histories[branch] = History(v, moves[-MOVES:], shift)
 
     def start_branch(self, branch: BranchKey, v: Tensor, first: BranchKey, shares_latent: Tensor | None) -> None:
@@ -135,9 +136,23 @@ class Forecaster:
         """
         other = self.histories.get(first)
         history = self.histories[branch] = History(v)
-        if shares_latent is not None and other is not None and other.v.shape == v.shape:
+        if shares_latent is not None and other is not None and (other.v.shape, other.v.device) == (v.shape, v.device):
+            shares_latent = shares_latent.to(v.device)
             history.moves = [move * shares_latent for move in other.moves]
             history.shift = None if other.shift is None else other.shift * shares_latent
+
+    def add_measured_shift(self, branch: BranchKey, x: Tensor, trust: Tensor, mix: Sequence[float]) -> None:
+        """(8) Add to a branch's payback what calibration found to be missing from it."""
+        history = self.histories[branch]
+        of_x, of_v, of_move, of_earlier, of_trusted_move, of_payback = mix
+        shift = (x * of_x).add_(history.v.nan_to_num(0, 0, 0), alpha=of_v)
+        if history.moves:
+            shift.addcmul_(history.moves[-1], of_move + of_trusted_move * self.batch.for_rows(trust, x))
+        if len(history.moves) > 1:
+            shift.add_(history.moves[-2], alpha=of_earlier)
+        if history.shift is not None:
+            shift.add_(history.shift, alpha=1 + of_payback)
+        history.shift = shift
 
     def rename(self, names: Mapping[BranchKey, BranchKey]) -> None:
         """Other branches are dropped."""
@@ -162,13 +177,13 @@ class Forecaster:
             )
         return self._forecast
 
-    def _payback_over(self, gap: Gap, trust: Tensor, share: Tensor) -> Payback:
+    def _payback_over(self, gap: Gap, trust: Tensor, share: Tensor) -> GapPayback:
         """(6) The gap as it can be interpolated now, less what was forecast for it."""
         start, end = gap
         stiffness, yielding = self.prior.dv_dx(end)
         dv_dx = stiffness - trust * yielding
         if end == start + 1:
-            return Payback(share, [], dv_dx)
+            return GapPayback(share, [], dv_dx)
         weight = self.prior.path.weight[start + 1 : end]
         interpolated = np.zeros(len(self.gaps) + 1)
         interpolated[-MOVES:] = weight @ self.prior.forecast([*self.gaps, gap][-MOVES:], range(start + 1, end), start)
@@ -178,20 +193,7 @@ class Forecaster:
         # The new v is part of the shift, and the shift changes it: the two are solved together.
         gain = share / (1 - dv_dx * min(float(interpolated[-1]), 0)).clamp(min=0.3)
         pairs = zip(interpolated.tolist(), forecast.tolist(), strict=True)
-        return Payback(share, [gain * (true - trust * fed) for true, fed in pairs], dv_dx)
-
-
-def add_measured_shift(history: History, x: Tensor, trust: Tensor, mix: Sequence[float]) -> None:
-    """(8) Add to a branch's payback what calibration found to be missing from it."""
-    of_x, of_v, of_move, of_earlier, of_trusted_move, of_payback = mix
-    shift = (x * of_x).add_(history.v.nan_to_num(0, 0, 0), alpha=of_v)
-    if history.moves:
-        shift.addcmul_(history.moves[-1], of_move + of_trusted_move * for_rows(trust, x))
-    if len(history.moves) > 1:
-        shift.add_(history.moves[-2], alpha=of_earlier)
-    if history.shift is not None:
-        shift.add_(history.shift, alpha=1 + of_payback)
-    history.shift = shift
+        return GapPayback(share, [gain * (true - trust * fed) for true, fed in pairs], dv_dx)
 
 
 def mix(tensors: Sequence[Tensor], factors: Sequence[Tensor]) -> Tensor:
@@ -199,12 +201,3 @@ def mix(tensors: Sequence[Tensor], factors: Sequence[Tensor]) -> Tensor:
     for tensor, factor in zip(tensors[1:], factors[1:], strict=False):
         total.addcmul_(tensor, factor)
     return total
-
-
-def for_rows(of_samples: Tensor, rows: Tensor) -> Tensor:
-    """A batch may hold each sample once for each guidance branch."""
-    of_samples = of_samples.to(rows.device)
-    if len(of_samples) in (1, len(rows)):
-        return of_samples
-    repeats, left = divmod(len(rows), len(of_samples))
-    return of_samples.mean(0, keepdim=True) if left else torch.cat([of_samples] * repeats)

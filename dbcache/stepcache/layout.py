@@ -8,7 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dbcache.adapters.tensors import leaves_of
+from dbcache.adapters.tensors import latent_name, leaves_of
+from dbcache.forecast.first_step import moves_as_far
+from dbcache.forecast.path import Path
+from dbcache.forecast.sketch import Sketcher
 
 MOST_SAMPLES = 64  # a matrix with more rows holds the tokens of one sample, with no batch axis
 
@@ -75,18 +78,21 @@ def find_layouts(arguments: Mapping[str, Any], outputs: Sequence[Tensor], *, joi
         (name, path, value)
         for name, argument in arguments.items()
         for path, value in leaves_of(name, argument)
-        if _can_be_stepped(value)
+        if isinstance(value, Tensor) and _can_be_stepped(value)
     ]
+    main = latent_name(arguments)
+    inputs.sort(key=lambda each: each[0] != main)
     layouts: list[Layout] = []
     for index, output in enumerate(outputs):
         if not _can_be_stepped(output):
             continue
         matches = [each for each in inputs if _shared_shape(each[2], output)]
-        if layouts:  # the first output's latent comes first, but a prompt may come before the audio
-            matches.sort(key=lambda each: _shared_shape(each[2], output) != getattr(each[2], "shape", None))
+        if layouts:  # a prompt may come before the audio, and a model may give both v and x0 for one latent
+            taken = {path for layout in layouts for path in layout.paths}
+            matches = [each for each in matches if each[1] not in taken or each[2].shape == output.shape]
+            matches.sort(key=lambda each: (each[2].shape != output.shape, each[1] in taken))
         if matches:
             name, path, latent = matches[0]
-            inputs = [each for each in inputs if each[1] != path]
             shape = _shared_shape(latent, output)
             is_listed = isinstance(arguments[name], list)
             layouts.append(Layout((index,), shape, not is_listed and _has_batch_axis(shape), name, (path,)))
@@ -97,6 +103,30 @@ def find_layouts(arguments: Mapping[str, Any], outputs: Sequence[Tensor], *, joi
             first = layouts.pop()
             layouts.append(replace(first, outputs=first.outputs + last.outputs, paths=first.paths + last.paths))
     return layouts
+
+
+class UnmatchedOutput:
+    """An output that is packed otherwise than the model's input. Only its size can show that it is v."""
+
+    def __init__(self, step: int, output: Tensor, latent: Tensor | None) -> None:
+        self._step = step
+        self._output = _flat_sketch(output)
+        self._latents: list[Tensor] = []
+        self._size = output.numel()
+        self.add_latent(latent)
+
+    def add_latent(self, latent: Tensor | None) -> None:
+        if latent is not None and _can_be_stepped(latent) and latent.numel() == self._size and not latent.is_meta:
+            self._latents.append(_flat_sketch(latent))
+
+    def is_v(self, path: Path) -> bool:
+        if len(self._latents) != 2:
+            return True
+        return moves_as_far(path, self._step, *(each.cpu().numpy() for each in (*self._latents, self._output)))
+
+
+def _flat_sketch(tensor: Tensor) -> Tensor:
+    return Sketcher(tensor.numel(), tensor.device)(tensor.reshape(1, -1))
 
 
 def _can_be_stepped(value: Any) -> bool:
@@ -119,4 +149,5 @@ def _has_batch_axis(shape: Sequence[int]) -> bool:
 
 
 def _are_one_batch(one: Layout, other: Layout) -> bool:
-    return (one.argument, one.shape) == (other.argument, other.shape) and not one.has_batch_axis
+    are_alike = (one.argument, one.shape) == (other.argument, other.shape)
+    return are_alike and not one.has_batch_axis and other.paths[0] not in one.paths

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from dbcache.adapters.distributed import SyncGroup
 from dbcache.adapters.experts import Call
-from dbcache.adapters.tensors import fill, tensors_of
+from dbcache.adapters.tensors import fill, latent_of, tensors_of
 from dbcache.forecast.first_step import FirstStep
 from dbcache.forecast.forecaster import BranchKey
 from dbcache.forecast.path import Path
 from dbcache.forecast.prior import Prior
 from dbcache.stats import Note
-from dbcache.stepcache.layout import Layout, find_layouts
+from dbcache.stepcache.layout import Layout, UnmatchedOutput, find_layouts
 from dbcache.stepcache.loop import Loop
 from dbcache.stepcache.ranks import Agreement, Ranks
 from dbcache.stepcache.stream import ComputedStep, Sketches, Stream
@@ -24,6 +24,10 @@ from dbcache.stepcache.tape import Tape
 _NOT_AS_ASSUMED = (
     "the latent did not move as a flow model's does over these sigmas. Pass the loop's scheduler as scheduler=, or "
     "its sigmas as cache.request(sigmas=), or wrap the function that gives x0 in dbcache.cached_denoiser"
+)
+_NO_LATENT = (
+    "the model's output has the layout of none of its inputs, and is no flow's v. Enable a module that takes and "
+    "returns tensors of the latent's shape, or wrap the function that gives x0 in dbcache.cached_denoiser"
 )
 _EDITED = Note("forecast_fell_back", "the loop edited the latent within a gap, so that gap was not paid back", False)
 _REUSED = Note("output_reused", "an output is not stepped on as a latent is, so it is reused and not forecast", False)
@@ -50,6 +54,7 @@ class Outputs:
         self._branches: dict[BranchKey, None] = {}  # of the latest step, in the order of their calls
         self._step = -1  # of the latest call
         self._first_size = 0
+        self._unmatched: UnmatchedOutput | None = None  # until the first step has been checked
 
     @property
     def size(self) -> int:
@@ -82,6 +87,8 @@ class Outputs:
         layouts = [self._layouts.get(key) for key in self._streams]
         latents = [None if layout is None else layout.latent(call.arguments) for layout in layouts]
         sketches = list(map(Stream.sketches, self._streams.values(), latents))
+        if self._unmatched is not None:
+            self._unmatched.add_latent(latent_of(call.arguments))
         agreed = self._ranks.agree(changed, plan, sketches, is_new=is_new_plan)
         self._observe(sketches, agreed.sketches, call.step)
         return agreed
@@ -153,6 +160,8 @@ class Outputs:
             )
         if sum(len(layout.outputs) for layout in layouts) < sum(map(Tensor.is_floating_point, outputs)):
             self._note(_REUSED)
+        if layouts and layouts[0].argument is None:
+            self._unmatched = UnmatchedOutput(call.step, layouts[0].output(outputs), latent_of(call.arguments))
         found = [(layout.latent(call.arguments), layout.output(outputs)) for layout in layouts]
         rows = [output if latent is None else latent for latent, output in found]
         self._ranks.meet(rows, outputs[0].device, records=self._tape is not None)
@@ -164,29 +173,31 @@ class Outputs:
         for ((index, _), stream), own_sketches, sketches in zip(streams, own, joined, strict=True):
             if stream.observer is None and (sketches := sketches or own_sketches) is not None:
                 if stream is streams[0][1]:
-                    first = self._begin_first_stream(stream, sketches)
+                    found = first = self._read_first_stream(stream, sketches)
                 else:
-                    self._begin_other_stream(stream, index, sketches, checks=bool(first and first.uses_output))
+                    found = self._read_other_stream(stream, index, sketches if first and first.uses_output else None)
+                sketches = stream.begin(found, sketches)
+                if stream.is_reused and found is first:
+                    self.problem = self.problem or (_NOT_AS_ASSUMED if sketches.before.numel() else _NO_LATENT)
+                elif stream.is_reused:
+                    self._note(_REUSED)
                 if not is_first_step:
                     stream.after_first_step(next_step, ())
             if sketches is not None:
                 stream.observe(sketches, next_step)
 
-    def _begin_first_stream(self, stream: Stream, sketches: Sketches) -> FirstStep:
+    def _read_first_stream(self, stream: Stream, sketches: Sketches) -> FirstStep:
         found = stream.read_first_step(sketches)
-        stream.begin(found._replace(fits=found.fits or self._loop.is_known), sketches)
-        if stream.is_reused:
-            self.problem = self.problem or _NOT_AS_ASSUMED
-        return found
+        unmatched = self._unmatched
+        self._unmatched = None
+        return found._replace(fits=unmatched.is_v(found.path) if unmatched else found.fits or self._loop.is_known)
 
-    def _begin_other_stream(self, stream: Stream, index: int, sketches: Sketches, *, checks: bool) -> None:
+    def _read_other_stream(self, stream: Stream, index: int, sketches: Sketches | None) -> FirstStep:
         """What the first stream predicts is the best guess. Its sigmas need not be right, but it must be stepped on."""
         stream.set_path(replace(self._path_of(index), prediction=self.path.prediction), self.size)
-        found = stream.read_first_step(sketches if checks else None)
+        found = stream.read_first_step(sketches)
         path = replace(found.path, adds_noise=self.path.adds_noise or self._path_of(index).adds_noise)
-        stream.begin(found._replace(path=path, fits=bool(found.uses_output) or not checks), sketches)
-        if stream.is_reused:
-            self._note(_REUSED)
+        return found._replace(path=path, fits=sketches is None or bool(found.uses_output))
 
     def _layouts_of(self, call: Call, outputs: Sequence[Tensor]) -> list[Layout]:
         stored = self.stored.get(call.key)

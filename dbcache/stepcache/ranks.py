@@ -72,7 +72,9 @@ class Ranks:
             return Agreement(changed, list(plan), sketches)
         facts = [changed, *(self.group.logs and step in plan for step in range(self._steps))]
         slots = len(self._members) if self._room else 0
-        message = torch.zeros(len(facts) + slots * _HEADER + slots * self._room, device=self._device)
+        message = torch.zeros(
+            len(facts) + slots * _HEADER + slots * self._room, dtype=torch.float32, device=self._device
+        )
         message[: len(facts)] = torch.tensor(facts)
         if slots:
             headers, bodies = _split(message, len(facts), slots)

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from dbcache.adapters.experts import Call
+from dbcache.forecast.batch import Batch
 from dbcache.forecast.first_step import FirstStep, read_first_step
-from dbcache.forecast.forecaster import BranchKey, Forecaster, History, LastCall, add_measured_shift
+from dbcache.forecast.forecaster import BranchKey, Forecaster, History, LastCall
 from dbcache.forecast.observer import Observer
 from dbcache.forecast.path import Path
 from dbcache.forecast.prediction import Conversion, predicts_v
@@ -99,7 +100,7 @@ class Stream:
         terms = self._terms(history) if self._computed is not None and not call.stage else []
         mix = self._computed.mix if self._computed is not None and not call.stage else ()
         if any(mix) and latent is not None and self.observer is not None:
-            add_measured_shift(history, self._conversion(call).x(latent), self.observer.trust, mix)
+            forecaster.add_measured_shift(call.key, self._conversion(call).x(latent), self.observer.trust, mix)
         fed = forecaster.with_shift(call.key, call.step, v)
         result = self._feed(call, latent, x, fed, terms)
         return None if history.shift is None else result.clone() if result is history.v else result
@@ -121,35 +122,37 @@ class Stream:
             if before.numel() and before.shape == after.shape and not before.is_meta:
                 # This waits for the device, once. With a wrong prediction, the payback would do harm.
                 on_host = torch.cat([before, after, outputs]).cpu().numpy().astype(np.float64)
-                return read_first_step(self.path, *np.split(on_host, [len(before), 2 * len(before)]))
-        return FirstStep(self.path, samples=len(next(iter(self.forecaster.histories.values())).v))
+                return read_first_step(self.path, self._step, *np.split(on_host, [len(before), 2 * len(before)]))
+        return FirstStep(self.path, Batch(samples=len(next(iter(self.forecaster.histories.values())).v)))
 
-    def begin(self, found: FirstStep, sketches: Sketches) -> None:
-        """Convert what is stored, and these sketches, to x and v. A stream that does not fit is only reused."""
+    def begin(self, found: FirstStep, sketches: Sketches) -> Sketches:
+        """Convert what is stored, and the first step's sketches, to x and v. A stream that does not fit is reused."""
         before, _, outputs = (each[0] for each in sketches)
-        samples = found.samples
         lacks_latent = bool(found.path.prediction(self._step, found.path.sigma[self._step]).from_x) and not len(before)
         self.is_reused = lacks_latent or not found.fits
         path = replace(found.path, prediction=predicts_v, adds_noise=False) if self.is_reused else found.path
         self.forecaster.prior = Prior(path, self.forecaster.prior.size)
-        self.observer = Observer(before[:samples] if before.numel() else outputs[:samples])
+        self.forecaster.batch = batch = found.batch
+        latent = batch.by_branch(before)[0] if len(before) else outputs[: batch.samples]
+        self.observer = Observer(latent)
 
         conversion = self._conversion_at(self._step)
         for history in self.forecaster.histories.values():
-            latent = None if history.last_call is None else history.last_call.x
-            history.v = conversion.v(latent, history.v)
-            if latent is not None:
-                history.last_call = LastCall(conversion.x(latent), history.v, path.sigma[self._step], conversion)
-        if before.numel() and len(outputs) % samples == 0:
-            sketches.outputs[:2] = conversion.v(before[:samples].repeat(len(outputs) // samples, 1), outputs)
+            given = None if history.last_call is None else history.last_call.x
+            history.v = conversion.v(given, history.v)
+            if given is not None:
+                history.last_call = LastCall(conversion.x(given), history.v, path.sigma[self._step], conversion)
+        latents = before[:1] if len(outputs) % max(len(before), 1) else before
+        v = conversion.v(latents.repeat(len(outputs) // len(latents), 1) if len(latents) else None, outputs)
+        return sketches._replace(outputs=torch.stack([v, v, *sketches.outputs[2:]])[: len(sketches.outputs)])
 
     def after_first_step(self, next_computed: int, mix: Sequence[float]) -> None:
         """A profile's shift for the first step is paid from the second, since only then is the profile known to fit."""
         if self.observer is None:
             return
-        for history in self.forecaster.histories.values():
+        for branch, history in self.forecaster.histories.items():
             if history.last_call is not None and any(mix):
-                add_measured_shift(history, history.last_call.x, self.observer.trust, mix)
+                self.forecaster.add_measured_shift(branch, history.last_call.x, self.observer.trust, mix)
             if not self._follows_latent:
                 history.last_call = None
         if any(mix):
@@ -160,19 +163,17 @@ class Stream:
         observer = self.observer
         assert observer is not None
         step = self._step
-        samples = len(observer.trust)
-        rows = sketches.outputs.shape[1]
-        if rows % samples:  # the batch has changed in a way that guidance does not explain
+        batch = self.forecaster.batch
+        if any(each.shape[1] % batch.samples for each in sketches):  # the batch has changed, and not by guidance
             return
-        fed, *terms = sketches.outputs.reshape(len(sketches.outputs), rows // samples, samples, -1)
-        before = sketches.before[0, :samples]
-        after = sketches.after[0, :samples]
+        fed, *terms = batch.by_branch(sketches.outputs)
+        before, after = (batch.by_branch(each[0])[0] if each.numel() else None for each in sketches[:2])
         moves = next_step == step + 1 and self.path.sigma[next_step] < self.path.sigma[step]
-        if moves and len(before) == len(after) == samples:
+        if moves and before is not None and after is not None:
             to_x = self._conversion_at(next_step).to_x
             move = (after if to_x == 1 else after * to_x).sub(before, alpha=self._conversion_at(step).to_x)
             observer.add_step(fed, move, after, self.path.sigma[next_step])
-        if self._tape is not None and len(before) == samples:
+        if self._tape is not None and before is not None:
             self._record(self._tape, self._conversion_at(step).x(before), fed, terms)
         if terms and self._share is not None:
             observer.learn(terms[0], terms[1], self.forecaster.prior.top_move(self.forecaster.gaps[-1]), self._share)

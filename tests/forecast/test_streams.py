@@ -85,6 +85,14 @@ FORMS = {
         lambda x, t: torch.cat([flow(x[:, :1], t), t * x[:, 1:]], 1),
         lambda model, x, sigma: model(torch.cat([x, noise(1, 3, 32, 32, seed=4)], 1), sigma)[:, :1],
     ),
+    "a packed output": (
+        lambda x, t: flow(x, t).mT.flatten(1),
+        lambda model, x, sigma: model(x, sigma).view(x.shape).mT,
+    ),
+    "both v and x0": (
+        lambda x, t: (v := flow(x, t), x - t * v),
+        lambda model, x, sigma: (x - model(x, sigma)[1]) / sigma,
+    ),
     "reused buffers": reusing_buffers(),
 }
 ROUTES = {
