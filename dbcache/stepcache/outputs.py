@@ -46,7 +46,7 @@ class Outputs:
         self.stored: dict[BranchKey, Stored] = {}
         self.problem: str | None = None  # why they are only reused
         self._loop = loop
-        self._ranks = Ranks(group, loop.path.steps)
+        self.ranks = Ranks(group, loop.path.steps)
         self._tape = tape
         self._note = note
         self._streams: dict[tuple[int, int], Stream] = {}  # by their place among the outputs, and their size
@@ -59,7 +59,7 @@ class Outputs:
     @property
     def size(self) -> int:
         """The values in one whole sample."""
-        return max(round((self._loop.size or self._first_size) * self._ranks.shards), 1)
+        return max(round((self._loop.size or self._first_size) * self.ranks.shards), 1)
 
     @property
     def path(self) -> Path:
@@ -89,7 +89,7 @@ class Outputs:
         sketches = list(map(Stream.sketches, self._streams.values(), latents))
         if self._unmatched is not None:
             self._unmatched.add_latent(latent_of(call.arguments))
-        agreed = self._ranks.agree(changed, plan, sketches, is_new=is_new_plan)
+        agreed = self.ranks.agree(changed, plan, sketches, is_new=is_new_plan)
         self._observe(sketches, agreed.sketches, call.step)
         return agreed
 
@@ -143,7 +143,7 @@ class Outputs:
     def close(self, *, completed: bool) -> None:
         if completed and self._tape is not None:
             sketches = [stream.sketches(None) for stream in self._streams.values()]
-            agreed = self._ranks.agree(False, (), sketches, is_new=False)
+            agreed = self.ranks.agree(False, (), sketches, is_new=False)
             self._observe(sketches, agreed.sketches, self._step + 1)
         shares = [stream.least_share for stream in self._streams.values() if stream.least_share is not None]
         if completed and any(not share.is_meta and (share < 0.5).any() for share in shares):
@@ -164,7 +164,7 @@ class Outputs:
             self._unmatched = UnmatchedOutput(call.step, layouts[0].output(outputs), latent_of(call.arguments))
         found = [(layout.latent(call.arguments), layout.output(outputs)) for layout in layouts]
         rows = [output if latent is None else latent for latent, output in found]
-        self._ranks.meet(rows, outputs[0].device, records=self._tape is not None)
+        self.ranks.meet(rows, outputs[0].device, records=self._tape is not None)
 
     def _observe(self, own: Sequence[Sketches | None], joined: Sequence[Sketches | None], next_step: int) -> None:
         streams = list(self._streams.items())

@@ -9,10 +9,11 @@ from torch import Tensor
 from dbcache.adapters.distributed import SyncGroup, local
 from dbcache.adapters.experts import Call
 from dbcache.adapters.tensors import fill, tensors_of
-from dbcache.forecast.sketch import Sketcher, dot
+from dbcache.forecast.sketch import Sketcher
 from dbcache.stats import Note
 from dbcache.stepcache.loop import Loop
 from dbcache.stepcache.outputs import Outputs
+from dbcache.stepcache.ranks import Ranks
 from dbcache.stepcache.stream import ComputedStep
 
 # The output's change at a computed step, over its change at a skipped one, in energy. Over this range the forecast
@@ -26,7 +27,7 @@ class Payback:
     def __init__(self, loop: Loop, ranks: SyncGroup, note: Callable[[Note], None]) -> None:
         self.outputs = Outputs(loop, ranks, None, note)
         self._note = note
-        self._head = Head()
+        self._head = Head(self.outputs.ranks)
         self._is_on = True
         self._steps = 0  # that have opened
         self._jumps = False
@@ -66,11 +67,13 @@ class Payback:
 
 
 class Head:
-    """Under the block cache a model's first and last layers still run. Where they make most of the output's change,
-    the block cache's own output is better than a forecast.
+    """Under the block cache a model's first and last layers still run.
+
+    Where they make most of the output's change, the block cache's own output is better than a forecast.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
         self._sketch: Sketcher | None = None
         self._output: Tensor | None = None
         self._drift: Tensor | float = 0  # the change at the last step, if that was skipped
@@ -87,11 +90,11 @@ class Head:
         change = sketch - (sketch if self._output is None else self._output)
         self._output = sketch
         if skipped:
-            self._skipped = dot(change, change)[0].clamp(min=self._skipped)
+            self._skipped = self._ranks.of_first_branch(change.square().sum()).clamp(min=self._skipped)
             self._drift = change
         elif not jumps:
             change = change - self._drift  # what the head alone would have done is no news
-            self._computed = dot(change, change)[0]
+            self._computed = self._ranks.of_first_branch(change.square().sum())
             self._drift = 0
         low, high = BLOCKS_MATTER
         ratio = (sketch.new_zeros(()) + self._computed) / self._skipped

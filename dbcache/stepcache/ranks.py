@@ -94,6 +94,15 @@ class Ranks:
             sketches = [self._joined(own, index, received) for index, own in enumerate(sketches)]
         return Agreement(bool(numbers[0]), [step for step in range(self._steps) if numbers[1 + step]], sketches)
 
+    def of_first_branch(self, number: Tensor) -> Tensor:
+        """The sum of a number over the parts of the latent, as the first guidance branch's ranks have it."""
+        if not self._room:
+            return number
+        numbers = number.new_zeros(len(self._members))
+        numbers[self._members.index(dist.get_rank())] = number
+        numbers = self.group.all_reduce(numbers).to(number.dtype)
+        return torch.stack([numbers[self._members.index(ranks[0])] for ranks in self._sharing]).sum()
+
     def _joined(self, own: Sketches | None, index: int, received: dict[int, list[Sketches]]) -> Sketches | None:
         """Other branches are further rows, and other tokens further values. None if the ranks' do not fit together."""
         if own is None or index >= MOST_STREAMS:

@@ -12,7 +12,7 @@ from tests.adapters.ranks.runs import assert_as_alone, check, collectives, even,
 from tests.adapters.ranks.world import on_ranks
 from tests.forecast.test_branches import Echo
 from tests.forecast.test_schedulers import Exact
-from tests.support import Euler, Toy, slow, timeline
+from tests.support import ALWAYS, Euler, Toy, slow, timeline
 
 SPEEDUP = DBCacheConfig(speedup=2)
 
@@ -129,6 +129,32 @@ def test_ranks_that_split_a_guided_run_give_the_result_of_one_process_by_one_all
     together = torch.cat([first, second], 2) if split == "tokens" else first
     torch.testing.assert_close(together, _guided(None)[0], atol=1e-4, rtol=0)
     assert seen[1:] == [["allreduce"]] * 29
+
+
+class _Headed(Toy):
+    """The second branch's output changes in the head, and the first's in the blocks."""
+
+    def forward(self, x, timestep, branch):
+        return super().forward(x, timestep) + branch * timestep / 100
+
+
+def _payback_by_guidance():
+    rank, group = (dist.get_rank(), dist.group.WORLD) if dist.is_initialized() else (None, None)
+    model, scheduler, x = _Headed(), Euler(shift=3.0), noise(1, 5, 8)
+    dbcache.enable_cache(model, ALWAYS, payback=True, scheduler=scheduler, guidance_group=group)
+    scheduler.set_timesteps(20)
+    with torch.no_grad():
+        for t in scheduler.timesteps:
+            outputs = [model(x, t, branch) for branch in ((0, 1) if rank is None else (rank,))]
+            if rank is not None:
+                (own,), outputs = outputs, [torch.empty_like(x), torch.empty_like(x)]
+                dist.all_gather(outputs, own)
+            x = scheduler.step(outputs[1].lerp(outputs[0], 1.1), t, x).prev_sample
+    return x
+
+
+def test_payback_on_guidance_ranks_gives_the_result_of_one_process():
+    torch.testing.assert_close(on_ranks(2, _payback_by_guidance)[0], _payback_by_guidance(), atol=1e-4, rtol=0)
 
 
 def _other_speedups():
