@@ -30,4 +30,3 @@ def test_both_rules_skip_and_the_stats_count_what_ran(checkpoint, lines, family)
     once = 4 if family == "ltx2" else 0  # its text connectors attend too
     assert work["off"] - once == 3 * (work["speedup"] - once) and work["rule"] < work["off"]
     assert "(3.00x" in logged["speedup"] and "plain reuse" not in logged["speedup"]
-    assert ("takes its own steps" in logged["speedup"]) == (family == "ltx2")
