@@ -41,6 +41,7 @@ class LoopReader:
         self._seen: dict[int, Timestep] | None = None  # by step, where nothing else tells the sigmas
         self._switch = schedule.switch()
         self._awaits_scheduler = schedule.scheduler is not None  # which a loop may read, but never step
+        self._is_given = loop is not None
         self._first_calls = 0
         self._first_rows = 0  # their batch sizes, added up
         self.loop = loop or Loop(
@@ -61,7 +62,7 @@ class LoopReader:
         if step == 0:
             self._first_calls += 1
             self._first_rows += rows
-            if self._first_calls == 2:
+            if self._first_calls == 2 and not self._is_given:
                 self.loop = replace(self.loop, guided=True)
         elif self._awaits_scheduler:  # so the loop takes steps of its own
             self._awaits_scheduler = False

@@ -178,6 +178,10 @@ class Request:
         if self._reader is not None:
             self._reader.cannot_follow(problem)
 
+    def paybacks(self) -> list[Tensor | None]:
+        """What each stream's outputs carry in this step, for a host that shows them or hands them on."""
+        return self._cache.paybacks() if isinstance(self._cache, StepCache) else []
+
     def check_budget(self) -> None:
         """For a host that cannot tell which call of the last step is the last."""
         if isinstance(self._cache, StepCache):

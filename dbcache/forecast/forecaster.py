@@ -87,6 +87,12 @@ class Forecaster:
         shift = self.histories[branch].shift
         return v if shift is None or step not in self._paying else v.add(shift, alpha=self._rate)
 
+    def paying(self, step: int) -> tuple[float, float]:
+        """The rate at which this step's v carries the shift, and the part of the shift that x still lacks."""
+        if step not in self._paying:
+            return 0, 0
+        return self._rate, self._rate * float(self.prior.path.weight[step : self._paying.stop].sum())
+
     def open_computed_step(self, step: int, next_computed: int, trust: Tensor, share: Tensor | None) -> None:
         """With no `share`, v has jumped: nothing is interpolated or extrapolated across this gap."""
         weight = self.prior.path.weight

@@ -117,6 +117,9 @@ class StepCache:
     def hand_over(self, old: Expert, new: Expert) -> None:
         self._outputs.hand_over(old.name, new.name)
 
+    def paybacks(self) -> list[Tensor | None]:
+        return self._outputs.paybacks()
+
     def check_budget(self) -> None:
         self._planner.conclude(further_calls=1)
 

@@ -130,6 +130,10 @@ class Outputs:
         self.stored[call.key] = Stored(call.signature, fill(output, kept), layouts)
         return output if all(new is old for new, old in zip(tensors, given, strict=True)) else fill(output, tensors)
 
+    def paybacks(self) -> list[Tensor | None]:
+        """For each stream, what the latest step's outputs carry. The rows are in the order of the calls."""
+        return [stream.payback_in(list(self._branches)) for stream in self._streams.values()]
+
     def hand_over(self, old: str, new: str) -> None:
         """The next expert's branches go on from the moves of the last one's."""
         own = [name for expert, name in self._branches if expert == old]

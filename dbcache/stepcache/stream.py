@@ -105,6 +105,16 @@ class Stream:
         result = self._feed(call, latent, x, fed, terms)
         return None if history.shift is None else result.clone() if result is history.v else result
 
+    def payback_in(self, branches: Sequence[BranchKey]) -> Tensor | None:
+        """How far the latest step's outputs lie from the model's own for the corrected x. None if they do not."""
+        histories = [self.forecaster.histories[key] for key in branches if key in self.forecaster.histories]
+        rate, unpaid = self.forecaster.paying(self._step)
+        if not rate or all(each.shift is None for each in histories):
+            return None
+        conversion = self._conversion_at(self._step)
+        shifts = [torch.zeros_like(each.v) if each.shift is None else each.shift for each in histories]
+        return torch.cat(shifts).mul_((rate + conversion.from_x * unpaid) / conversion.from_output)
+
     def sketches(self, next_latent: Tensor | None) -> Sketches | None:
         """Of the step that has just ended, if the stream had a part in it."""
         if not self._outputs:
