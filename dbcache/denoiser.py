@@ -2,25 +2,24 @@
 
 import functools
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from dbcache.adapters.experts import plain_expert
 from dbcache.adapters.schedulers import Schedule, first_step_below
-from dbcache.adapters.sigmas import locate, read_sigmas
+from dbcache.adapters.sigmas import denoiser_path, flow_sigma, locate, read_sigmas
 from dbcache.config import DBCacheConfig
 from dbcache.config.model import given_config, unless_switched_off
 from dbcache.engine.request import Clock, ModelCall, Request
-from dbcache.forecast.path import Array, Path
-from dbcache.forecast.prediction import predicts_x0, predicts_x0_of_unscaled
+from dbcache.forecast.path import Array
 from dbcache.stats import Note, Reason, Stats
 from dbcache.stepcache.loop import Loop
-from dbcache.stepcache.tape import Tape
 
+_SAMPLER = "the sampler"
 _OFF_COURSE = "its calls do not go down the sigmas in order. Wrap the model anew for each run, with its sigmas"
 _SEVERAL = "one step has calls for several latents or prompts. Wrap the function that does guidance and tiling"
 _ODD_OUTPUT = "the output has another shape than x, or carries gradients: sample under torch.no_grad()"
@@ -57,42 +56,26 @@ def cached_denoiser(
     switch = None
     if boundary is not None:
         switch = first_step_below(boundary, levels[:-1].tolist()) if flow else int((levels[:-1] >= boundary).sum())
-    return CachedDenoiser(model, levels, config, flow, Host(switch=switch))
-
-
-class Host(NamedTuple):
-    """What a host may know of a run beforehand."""
-
-    sampler: str = "the sampler"
-    switch: int | None = None  # the second expert's first step
-    jumps: Collection[int] = ()  # the steps at which the conditioning changes
-    guidance: Mapping[str, float] = {}
-    tape: Tape | None = None
+    return CachedDenoiser(model, levels, config, flow, switch)
 
 
 class CachedDenoiser:
     """It tells a request where each call lies. Attributes that it lacks are the model's."""
 
-    def __init__(self, model: Callable[..., Tensor], sigmas: Array, config: DBCacheConfig, flow: bool, host: Host):
+    def __init__(
+        self, model: Callable[..., Tensor], sigmas: Array, config: DBCacheConfig, flow: bool, switch: int | None
+    ) -> None:
+        """`switch` is the second expert's first step."""
         self._model = model
         self._sigmas = sigmas
         self._flow = flow
-        self._host = host
-        loop = Loop(
-            paths=(_path_of(sigmas, flow),),
-            name=host.sampler,
-            solver=host.sampler,
-            is_known=True,
-            jumps=host.jumps,
-            guidance=host.guidance,
-        ).with_switch(host.switch)
+        loop = Loop((denoiser_path(sigmas, flow),), _SAMPLER, is_known=True, solver=_SAMPLER).with_switch(switch)
         self._path = loop.path
         self._request = Request(
             unless_switched_off(config),
             Schedule(loop.path.steps),
             {id(self): plain_expert("model")},
-            loop=replace(loop, jumps=[*filter(None, [loop.path.switch]), *host.jumps]),
-            tape=host.tape,
+            loop=replace(loop, jumps=list(filter(None, [loop.path.switch]))),
         )
         self._began = time.perf_counter()
         self._step = -1
@@ -127,7 +110,7 @@ class CachedDenoiser:
         """Compute every call from now on."""
         if self._request.skips_steps:
             where = f" from step {self._step}" if any(each.skipped for each in self.stats.decisions) else ""
-            self._request.note(Note("uncached_sampler", f"{self._host.sampler} runs uncached{where}, since {why}"))
+            self._request.note(Note("uncached_sampler", f"{_SAMPLER} runs uncached{where}, since {why}"))
             self._request.stop_caching()
 
     def close(self) -> None:
@@ -156,13 +139,6 @@ class CachedDenoiser:
         self._first = (x.detach().clone(), levels[0]) if before < 0 else self._first if self._step == 0 else None
 
         start, end = self._path.sigma[self._step : self._step + 2]
-        level = levels[0] if self._flow else levels[0] / (1 + levels[0])
+        level = flow_sigma(levels[0], self._flow)
         stage = 0 if self._step > before else self._request.clock.stage + 1
         self._request.clock = Clock(self._step, stage, float((level - start) / (end - start)) if end < start else 0)
-
-
-def _path_of(sigmas: Array, flow: bool) -> Path:
-    if flow:
-        return replace(Path.euler(sigmas.clip(max=1)), prediction=predicts_x0)
-    # v magnifies the error of a model that predicts noise, as those of this kind mostly do.
-    return replace(Path.euler(sigmas / (1 + sigmas)), blur=1 + sigmas, prediction=predicts_x0_of_unscaled)

@@ -4,11 +4,13 @@ import functools
 import os
 import sys
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 
 from dbcache import demo
-from subjects import pretrained
+from dbcache.demo.vocabulary import TEXT_LENGTH
+from subjects import flux_model, pretrained
 from subjects.weights import noise
 
 if "comfy.cli_args" not in sys.modules:  # in the server, it has been set up
@@ -21,6 +23,7 @@ import comfy.latent_formats
 import comfy.model_base
 import comfy.model_patcher
 import comfy.sample
+import comfy.samplers
 import comfy.supported_models
 import comfy.supported_models_base
 
@@ -98,6 +101,42 @@ def wan(expert):
     return patcher(model)
 
 
+class SmallFlux(torch.nn.Module):
+    """The small trained FLUX, on a latent of the shape (samples, 12, 8, 8) or any other with as many values."""
+
+    def __init__(self):
+        super().__init__()
+        self.flux = flux_pipeline().transformer
+
+    def forward(self, x, timestep, context, **_):
+        side = round((x[0].numel() / self.flux.config.in_channels) ** 0.5)
+        places = torch.cartesian_prod(torch.zeros(1), *2 * [torch.arange(float(side))])
+        tokens = x.reshape(len(x), side * side, -1)
+        text_places = torch.zeros(context.shape[1] - 1, 3)
+        return self.flux(tokens, context[:, 1:], context[:, 0], timestep / 1000, places, text_places)[0].view(x.shape)
+
+
+@functools.cache
+def flux_pipeline():
+    return flux_model.load_pipeline()
+
+
+def flux():
+    model = around(SmallFlux(), comfy.model_base.ModelType.FLOW)
+    model.model.model_sampling.set_parameters(shift=3.0)
+    return model
+
+
+def flux_conditioning(prompts):
+    """Positive and negative. The pooled text is the first token."""
+    with torch.no_grad():
+        encoded = (
+            flux_pipeline().encode_prompt(each, each, max_sequence_length=TEXT_LENGTH)
+            for each in (list(prompts), [""] * len(prompts))
+        )
+        return [[[torch.cat([pooled[:, None], text], 1), {}]] for text, pooled, _ in encoded]
+
+
 def conditioning(prompts):
     with torch.no_grad():
         return [[[each, {}]] for each in bundled().encode_prompt(list(prompts), max_sequence_length=8)]
@@ -112,6 +151,34 @@ def sample(model, start, steps, sampler="euler", conds=None, cfg=1.0, latent=Non
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(more["seed"])
         return comfy.sample.sample(model, start, steps, cfg, sampler, scheduler, positive, negative, latent, **more)
+
+
+def sigmas_of(model, steps):
+    return comfy.samplers.calculate_sigmas(model.get_model_object("model_sampling"), "simple", steps)
+
+
+class Sampled(NamedTuple):
+    output: torch.Tensor
+    previews: list[torch.Tensor]  # the last is the denoised output
+
+
+@torch.inference_mode()
+def sample_custom(
+    model, start, sigmas, sampler, conds, cfg=1.0, guider=comfy.samplers.CFGGuider, latent=None, mask=None
+):
+    """As SamplerCustomAdvanced does. `sampler` may be a name, and `guider` is called with the model."""
+    guider = guider(model)
+    guider.set_conds(*conds)
+    guider.set_cfg(cfg)
+    sampler = comfy.samplers.sampler_object(sampler) if isinstance(sampler, str) else sampler
+    latent = start * 0 if latent is None else latent
+    previews = []
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        output = guider.sample(
+            start, latent, sampler, sigmas.clone(), mask, lambda *told: previews.append(told[1]), True, 0
+        )
+    return Sampled(output, previews)
 
 
 def two_samplers(experts, prompts, seed, steps, sampler="euler", cfg=4.0):

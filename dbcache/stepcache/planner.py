@@ -46,6 +46,7 @@ class Planner:
         self._unplanned: dict[Reason, None] = {}  # why calls computed against the plan
         self._blocks_run = 0
         self._blocks_total = 0
+        self._blocks_of_first_stages = 0
         self._work = StepWork()  # of this step so far
         self._work_before = StepWork()
 
@@ -95,14 +96,14 @@ class Planner:
         """Whether a computed step's further stage computes too. Under a speedup, first stages have the first claim."""
         if not self._speedup or self._speedup == 1 or step == 0:
             return True
-        left = self._steps - 1 - step
-        each = max(self._work_before.all, self._work.all + self._work.first)
-        foreseen = self._blocks_total + self._work.first + (each * (left - 1) + self._work.first if left else 0)
-        return foreseen / self._speedup - self._blocks_run >= (left + 1) * self._work.first - 1e-9
+        # A sampler may stop making further calls at any step, so only those that it has made can pay for this one.
+        first_stages = (self._steps - step) * self._work.first  # this call, and one for each later step
+        return (self._blocks_total + first_stages) / self._speedup - self._blocks_run >= first_stages - 1e-9
 
     def charge(self, blocks: int, stage: int, reason: Reason | None) -> None:
         """Count a call. A skipped one has no `reason`."""
         self._blocks_total += blocks
+        self._blocks_of_first_stages += 0 if stage else blocks
         self._work = StepWork(self._work.first + (0 if stage else blocks), self._work.all + blocks)
         if reason is not None:
             self._blocks_run += blocks
@@ -132,12 +133,13 @@ class Planner:
             self._note(Note("speedup_missed", f"{budget} was missed, because {causes or otherwise}"))
 
     def _affordable(self, step: int) -> int:
-        """How many more steps may compute, if the later ones make as many calls as the last did."""
+        """How many more steps may compute, if later ones have as many stages as the last, or the mean if lower."""
         if self._config.computed_steps is not None:
             return self._config.computed_steps - len(self.computed)
         assert self._speedup
         work = self._work_before
-        foreseen = self._blocks_total + (self._steps - step - 1) * work.all + work.first  # a last step has one stage
+        each = min(work.all, work.first * self._blocks_total / max(self._blocks_of_first_stages, 1))
+        foreseen = self._blocks_total + (self._steps - step - 1) * each + work.first  # a last step has one stage
         unspent = foreseen / self._speedup - self._blocks_run
         return self._steps if self._speedup == 1 else math.floor(unspent / max(work.first, 1) + 1e-9)
 
