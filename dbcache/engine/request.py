@@ -178,6 +178,11 @@ class Request:
         if self._reader is not None:
             self._reader.cannot_follow(problem)
 
+    def require(self, step: int) -> None:
+        """Have a step that has not opened yet compute, within the budget. Unlike at a jump, the forecast goes on."""
+        if isinstance(self._cache, StepCache):
+            self._cache.require(step)
+
     def paybacks(self) -> list[Tensor | None]:
         """What each stream's outputs carry in this step, for a host that shows them or hands them on."""
         return self._cache.paybacks() if isinstance(self._cache, StepCache) else []

@@ -42,6 +42,7 @@ class Planner:
         pinned = fit_mask(config.plan, self._steps, loop.order, "plan")
         self.plan = [step for step, computes in enumerate(pinned) if computes] or [0]  # the rest follows step 0
         self.computed: list[int] = []
+        self._asked_for: list[int] = []  # by the host
         self._planned_for: tuple[Path, bool] | None = None
         self._unplanned: dict[Reason, None] = {}  # why calls computed against the plan
         self._blocks_run = 0
@@ -64,6 +65,11 @@ class Planner:
         """Whoever gave nothing but a profile that does not fit gets the mild default, or a lower speedup."""
         if self._config.rule == "floor" and self._speedup:
             self._speedup = self._limited(min(self._speedup, MILD["speedup"]), int(MILD["min_steps"]))
+
+    def require(self, step: int) -> None:
+        self._asked_for.append(step)
+        if step not in self.plan:
+            self._planned_for = None
 
     def compute_all(self) -> None:
         self._speedup = 1
@@ -146,7 +152,8 @@ class Planner:
     def _required(self, loop: Loop, count: int, reuses: bool) -> Sequence[int]:
         """The most needed come first."""
         last = self._steps - 1
-        required = [loop.path.switch or 0, *loop.jumps, *range(min(self._config.forced_steps, self._steps))]
+        required = [loop.path.switch or 0, *loop.jumps, *self._asked_for]
+        required += range(min(self._config.forced_steps, self._steps))
         if count >= 4 * len(loop.jumps):  # a gap that ends at a jump gets no payback
             required += [jump - 1 for jump in loop.jumps]
         if reuses:
