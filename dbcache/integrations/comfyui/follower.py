@@ -1,12 +1,14 @@
 """Telling a request where each of a sampler's model calls lies, and handing it the call's streams."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from dbcache.adapters.experts import plain_expert
+from dbcache.adapters.experts import Expert, plain_expert
 from dbcache.adapters.schedulers import Schedule
 from dbcache.adapters.sigmas import Position, find_step, flow_sigma
 from dbcache.config import DBCacheConfig
@@ -19,6 +21,9 @@ from dbcache.integrations.comfyui.streams import split, stream_paths, stream_siz
 from dbcache.stepcache.loop import Loop
 from dbcache.stepcache.tape import Tape
 
+_FIRST = plain_expert("model")
+_ALONGSIDE = replace(plain_expert("batch"), stacks=())  # it has no blocks of its own to count
+
 
 class Evaluation(NamedTuple):
     """One call of the model, for one or several conds."""
@@ -27,9 +32,8 @@ class Evaluation(NamedTuple):
     x: Tensor
     sigma: float
     patches: list[str]
-    conditioning: Any
-    outputs: int  # each has the shape of x
-    compute: Callable[[], list[Tensor]]
+    conds: dict[int, Any]  # what each is conditioned on, by its place in the call
+    compute: Callable[[], list[Tensor]]  # gives an x0 for each
 
 
 class Follower:
@@ -48,13 +52,16 @@ class Follower:
             paths=stream_paths(job, levels, self.position.told),
             name=job.name,
             is_known=True,
-            jumps=sorted({*cond_changes(job.conds, sigmas), *self._planned_changes(config)}),
+            jumps=sorted({*cond_changes(job.conds, sigmas), *_unless_measured(self.ranges.of_model, config)}),
             solver=job.name,
             size=sum(self._sizes),
             guidance=job.guidance,
         )
-        experts = {id(self): plain_expert("model")}
+        experts = {id(each): each for each in (_FIRST, _ALONGSIDE)}
         self.request = Request(config, Schedule(len(sigmas)), experts, loop=self._loop, tape=tape)
+        for step in _unless_measured(self.ranges.of_guidance, config):
+            self.request.require(step)
+        self._places: list[int] | None = None  # of the conds in the latest step's first call
 
     def move_to(self, sigma: float) -> bool:
         """For the sampler's next call. Returns whether that can be followed."""
@@ -70,30 +77,33 @@ class Follower:
         return True
 
     def answer(self, call: Evaluation) -> list[Tensor]:
-        """The conds of a call are one batch to the request, since ComfyUI computes them together."""
-        computed: list[list[Tensor]] = []
-        given: list[tuple[Tensor, ...]] = []
+        """Each cond is a guidance branch. ComfyUI computes those of one call together, so the first bears the cost."""
+        request = self.request
+        if not (request.clock.stage or request.clock.is_open):
+            if self._places not in (None, list(call.conds)):
+                request.require(request.clock.step)
+            self._places = list(call.conds)
+        outputs = functools.cache(call.compute)
+        answers = []
+        for index, (place, conds) in enumerate(call.conds.items()):
+            latents = split(call.x, self._sizes)
+            arguments = {"x": latents, "model": str(id(call.model)), "patches": call.patches, "conds": conds}
+            expert = _ALONGSIDE if index else _FIRST
+            answers.append(self._answer_branch(expert, place, arguments, lambda index=index: outputs()[index]))
+        return [each.reshape(call.x.shape) for each in answers]
 
-        def compute() -> tuple[Tensor, ...]:
-            computed.append(call.compute())
-            given.append(split(_joined(computed[0], 0), self._sizes))
-            return given[0]
-
-        latents = split(_joined([call.x] * call.outputs, 0), self._sizes)
-        arguments = {"x": latents, "model": str(id(call.model)), "patches": call.patches, "conds": call.conditioning}
+    def _answer_branch(
+        self, expert: Expert, place: int, arguments: dict[str, Any], compute: Callable[..., Tensor]
+    ) -> Tensor:
+        call = ModelCall(expert, arguments, None, str(place), lambda: split(compute(), self._sizes))
         with torch.no_grad():
-            streams = self.request.on_model_call(ModelCall(self, arguments, None, None, compute))
+            streams: tuple[Tensor, ...] = self.request.on_model_call(call)
         if not self.position.stage:
             self.previews.add(streams)
-        if given and streams is given[0]:
-            return computed[0]
-        return list(_joined(streams, 2).reshape(call.outputs, *call.x.shape).unbind())
-
-    def _planned_changes(self, config: DBCacheConfig) -> list[int]:
-        """A profile's measured plan comes before a patch that it was measured without."""
-        plans = [each.plan for each in config.profile.tunings if each.plan] if config.profile else []
-        return [step for step in self.ranges.changes if all(plan[step : step + 1] != "0" for plan in plans)]
+        return streams[0] if len(streams) == 1 else torch.cat(streams, 2)
 
 
-def _joined(tensors: Sequence[Tensor], axis: int) -> Tensor:
-    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors), axis)
+def _unless_measured(steps: Iterable[int], config: DBCacheConfig) -> list[int]:
+    """A profile's measured plan comes before a range that it was measured without."""
+    plans = [each.plan for each in config.profile.tunings if each.plan] if config.profile else []
+    return [step for step in steps if all(plan[step : step + 1] != "0" for plan in plans)]

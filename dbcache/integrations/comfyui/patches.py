@@ -17,9 +17,8 @@ _DEPTH = 4  # of the functions and objects within a patch
 _START = {"start", "begin", "hi", "high"}
 _END = {"end", "stop", "lo", "low"}
 _READS_TIME = re.compile(r"sigma|timestep|(^|_)(steps?|percent)($|_)")
-# What runs only where the model does, or may change its weights. Guidance runs at every step, and keeps its own time.
-_OPTIONS = ("model_function_wrapper",)
-_WRAPPERS = ("predict_noise", "calc_cond_batch", "apply_model", "diffusion_model")
+_TO_PYTHON = {"item", "float", "tolist"}
+_MODEL_WRAPPERS = ("calc_cond_batch", "apply_model", "diffusion_model")
 _GUIDANCE = ("sampler_pre_cfg_function", "sampler_post_cfg_function", "sampler_calc_cond_batch_function")
 
 
@@ -29,8 +28,9 @@ class Limit(NamedTuple):
 
 
 class Ranges(NamedTuple):
-    changes: dict[int, str]  # the steps at which a patch starts or ends, and its name
-    unseen: list[str]  # the patches that read the time, but show no range
+    of_model: dict[int, str]  # the steps at which a patch of the model starts or ends, and its name
+    of_guidance: list[int]  # the same for guidance that calls the model itself, as skip-layer guidance does
+    unseen: list[str]  # the patches of the model that read the time, but show no range
 
 
 def find_ranges(job: Job, sigmas: Tensor) -> Ranges:
@@ -38,21 +38,33 @@ def find_ranges(job: Job, sigmas: Tensor) -> Ranges:
     transformer = dict(job.options.get("transformer_options", {}))
     wrappers = transformer.pop("wrappers", {})
     transformer.pop("callbacks", None)
-    beneath = [transformer, *map(job.options.get, _OPTIONS), *map(wrappers.get, _WRAPPERS)]
-    beneath += [patch for patch in job.guider.model_patcher.object_patches.values() if not isinstance(patch, nn.Module)]
-    guidance = list(_callables(list(map(job.options.get, _GUIDANCE))))
+    objects = [patch for patch in job.guider.model_patcher.object_patches.values() if not isinstance(patch, nn.Module)]
+    beneath = [transformer, objects, job.options.get("model_function_wrapper"), *map(wrappers.get, _MODEL_WRAPPERS)]
+    above = [wrappers.get("predict_noise"), *map(job.options.get, _GUIDANCE)]
 
-    found = Ranges({}, [])
-    for patch in [*_callables(beneath), *guidance]:
-        members = list(_members(patch, _DEPTH))
-        limits = _limits(dict(members), job.model_sampling)
-        found.changes.update(dict.fromkeys(_steps_at(limits, sigmas), _name_of(patch)))
-        reads_time = any(isinstance(value, CodeType) and _reads_time(value) for _, value in members)
-        if reads_time and not limits and not any(patch is each for each in guidance):
+    found = Ranges({}, [], [])
+    for patch in _callables(beneath):
+        values, words = _contents(patch)
+        limits = _limits(values, job.model_sampling)
+        found.of_model.update(dict.fromkeys(_steps_at(limits, sigmas, words), _name_of(patch)))
+        if not limits and any(map(_READS_TIME.search, words)):
             found.unseen.append(_name_of(patch))
-    own = _limits(vars(job.guider), job.model_sampling)
-    found.changes.update(dict.fromkeys(_steps_at(own, sigmas), type(job.guider).__name__))
+    for patch in _callables(above):
+        values, words = _contents(patch)
+        if "calc_cond_batch" in words:
+            found.of_guidance.extend(_steps_at(_limits(values, job.model_sampling), sigmas, words))
+    # A guider may patch the network itself, as NAG's does.
+    own = _steps_at(_limits(vars(job.guider), job.model_sampling), sigmas, set())
+    found.of_model.update(dict.fromkeys(own, type(job.guider).__name__))
     return found
+
+
+def _contents(patch: Any) -> tuple[dict[str, Any], set[str]]:
+    """The values that a patch holds, by name, and the names and keys that its code uses."""
+    members = list(_members(patch, _DEPTH))
+    codes = [value for _, value in members if isinstance(value, CodeType)]
+    words = (word for code in codes for word in (*code.co_names, *code.co_freevars, *code.co_consts))
+    return dict(members), {word for word in words if isinstance(word, str) and word.isidentifier()}
 
 
 def _callables(value: Any) -> Iterator[Any]:
@@ -108,18 +120,11 @@ def _limits(values: Mapping[str, Any], model_sampling: Any) -> list[Limit]:
     return sigmas or percents
 
 
-def _steps_at(limits: list[Limit], sigmas: Tensor) -> Iterator[int]:
-    """A limit often lies on a step's own sigma, and then the step depends on the precision that the patch uses."""
-    for limit in limits:
-        for levels in (sigmas, sigmas.to(torch.float64)):
-            step = int((levels >= limit.sigma if limit.is_end else levels > limit.sigma).sum())
-            if 0 < step < len(sigmas):
-                yield step
-
-
-def _reads_time(code: CodeType) -> bool:
-    names = [*code.co_names, *code.co_freevars, *(each for each in code.co_consts if isinstance(each, str))]
-    return any(name.isidentifier() and _READS_TIME.search(name) for name in names)
+def _steps_at(limits: list[Limit], sigmas: Tensor, words: set[str]) -> list[int]:
+    """A limit often lies on a step's own sigma, and then it matters whether the patch compares a tensor or a float."""
+    levels = sigmas.to(torch.float64) if words & _TO_PYTHON else sigmas
+    steps = [int((levels >= limit.sigma if limit.is_end else levels > limit.sigma).sum()) for limit in limits]
+    return [step for step in steps if 0 < step < len(sigmas)]
 
 
 def _name_of(patch: Any) -> str:

@@ -152,7 +152,7 @@ class Run:
             text = f"speedup={speedup:g} was missed, because {self._job.name} stopped after {steps} of its "
             text += f"{follower.request.stats.steps} steps. Give it only the sigmas that it runs, with SplitSigmas"
             self._note(Note("speedup_missed", text))
-        changes = follower.ranges.changes
+        changes = follower.ranges.of_model
         if late := {name for step, name in changes.items() if follower.start + step in report.skipped_steps}:
             text = f"{' and '.join(sorted(late))} started or ended at a skipped step, so it may have acted late"
             self._note(Note("patch_late", f"{text}. Lower the speedup, or calibrate with it"))

@@ -131,7 +131,7 @@ def _around_conds(
 
     patches = describe_patches(model_options.get("transformer_options", {}))
     conditioning = {place: [describe_cond(cond, sigma) for cond in active[place]] for place in places}
-    outputs = run.on_model_call(Evaluation(model, x_in, float(sigma), patches, conditioning, len(places), compute))
+    outputs = run.on_model_call(Evaluation(model, x_in, float(sigma), patches, conditioning, compute))
     by_place = dict(zip(places, outputs, strict=True))
     return [by_place[place] if place in by_place else torch.zeros_like(x_in) for place in range(len(conds))]
 
@@ -151,4 +151,4 @@ def _around_model(executor: Any, x: Tensor, t: Tensor, *args: Any, **kwargs: Any
         return compute()[0]
     given = dict(zip(("c_concat", "c_crossattn", "control", "transformer_options"), args, strict=False)) | kwargs
     patches = describe_patches(given.pop("transformer_options", {}))
-    return run.on_model_call(Evaluation(model, x, float(t.flatten()[0]), patches, given, 1, compute))[0]
+    return run.on_model_call(Evaluation(model, x, float(t.flatten()[0]), patches, {0: given}, compute))[0]
