@@ -178,10 +178,13 @@ class Request:
         if self._reader is not None:
             self._reader.cannot_follow(problem)
 
-    def require(self, step: int) -> None:
-        """Have a step that has not opened yet compute, within the budget. Unlike at a jump, the forecast goes on."""
+    def require(self, step: int, *, turns: bool = False) -> None:
+        """Have a step that has not opened yet compute, within the budget. Unlike at a jump, the forecast goes on.
+
+        If the latent `turns` there, as when guidance sets in, the computed steps lie closer for a while.
+        """
         if isinstance(self._cache, StepCache):
-            self._cache.require(step)
+            self._cache.require(step, turns=turns)
 
     def paybacks(self) -> list[Tensor | None]:
         """What each stream's outputs carry in this step, for a host that shows them or hands them on."""

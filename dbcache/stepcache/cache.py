@@ -117,8 +117,8 @@ class StepCache:
     def hand_over(self, old: Expert, new: Expert) -> None:
         self._outputs.hand_over(old.name, new.name)
 
-    def require(self, step: int) -> None:
-        self._planner.require(step)
+    def require(self, step: int, *, turns: bool) -> None:
+        self._planner.require(step, turns=turns)
 
     def paybacks(self) -> list[Tensor | None]:
         return self._outputs.paybacks()

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from dbcache.config import DBCacheConfig
 from dbcache.config.rules import MILD
 from dbcache.forecast.path import Path
@@ -16,6 +18,8 @@ from dbcache.stepcache.profiles import ProfileUse
 
 FEWEST_STEPS = 3  # with fewer, the picture is poor even from a distilled model
 FEWEST_OF_A_LONG_RUN = 8  # the same, for a run that is longer than a distilled model's
+TURN = 0.7  # what a turn of the latent adds to the prior's clock
+TURN_LENGTH = 0.15  # the share of the run over which it does
 
 _CAUSES = {
     Reason.FIRST: "each expert's first step computes",
@@ -43,6 +47,7 @@ class Planner:
         self.plan = [step for step, computes in enumerate(pinned) if computes] or [0]  # the rest follows step 0
         self.computed: list[int] = []
         self._asked_for: list[int] = []  # by the host
+        self._turns: list[int] = []
         self._planned_for: tuple[Path, bool] | None = None
         self._unplanned: dict[Reason, None] = {}  # why calls computed against the plan
         self._blocks_run = 0
@@ -66,9 +71,10 @@ class Planner:
         if self._config.rule == "floor" and self._speedup:
             self._speedup = self._limited(min(self._speedup, MILD["speedup"]), int(MILD["min_steps"]))
 
-    def require(self, step: int) -> None:
+    def require(self, step: int, *, turns: bool) -> None:
         self._asked_for.append(step)
-        if step not in self.plan:
+        self._turns += [step] if turns else []
+        if turns or step not in self.plan:
             self._planned_for = None
 
     def compute_all(self) -> None:
@@ -93,6 +99,9 @@ class Planner:
         self._planned_for = loop.path, reuses
         required = self._required(loop, count, reuses)
         prior = Prior(loop.path, size)
+        for turn in self._turns:
+            since = (np.arange(self._steps + 1) - turn).clip(min=0) / self._steps
+            prior.tau = prior.tau - TURN * np.expm1(-since / TURN_LENGTH)
         tuned = self._profile.plan(step, count, required)
         self.plan = tuned or best_plan(prior, self.computed[-1], step, count, required)
         self._profile.record(self.plan, required)
