@@ -63,6 +63,11 @@ class Planner:
             return min(self._config.computed_steps, self._steps)
         return steps_within(self._steps, self._speedup) if self._speedup else None
 
+    @property
+    def _varies_stages(self) -> bool:
+        """Such a sampler may make a further call in its long last step. That is nearly the result, so it is kept."""
+        return self._work_before.all == self._work_before.first and self._blocks_total > self._blocks_of_first_stages
+
     def next_computed(self, step: int) -> int:
         return next((planned for planned in self.plan if planned > step), self._steps)
 
@@ -155,7 +160,8 @@ class Planner:
         work = self._work_before
         each = min(work.all, work.first * self._blocks_total / max(self._blocks_of_first_stages, 1))
         foreseen = self._blocks_total + (self._steps - step - 1) * each + work.first  # a last step has one stage
-        unspent = foreseen / self._speedup - self._blocks_run
+        closing = work.first if self._varies_stages else 0
+        unspent = (foreseen + closing) / self._speedup - self._blocks_run - closing
         return self._steps if self._speedup == 1 else math.floor(unspent / max(work.first, 1) + 1e-9)
 
     def _required(self, loop: Loop, count: int, reuses: bool) -> Sequence[int]:

@@ -61,7 +61,7 @@ class Follower:
         self.request = Request(config, Schedule(len(sigmas)), experts, loop=self._loop, tape=tape)
         for step in _unless_measured(self.ranges.of_guidance, config):
             self.request.require(step)
-        self._places: list[int] | None = None  # of the conds in the latest step's first call
+        self._places: list[int] = []  # of the conds in the latest step's first call
 
     def move_to(self, sigma: float) -> bool:
         """For the sampler's next call. Returns whether that can be followed."""
@@ -80,8 +80,8 @@ class Follower:
         """Each cond is a guidance branch. ComfyUI computes those of one call together, so the first bears the cost."""
         request = self.request
         if not (request.clock.stage or request.clock.is_open):
-            if self._places not in (None, list(call.conds)):
-                request.require(request.clock.step)
+            if self._places and self._places != list(call.conds):
+                request.require(request.clock.step, turns=len(call.conds) > len(self._places))
             self._places = list(call.conds)
         outputs = functools.cache(call.compute)
         answers = []

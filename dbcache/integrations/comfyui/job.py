@@ -76,6 +76,8 @@ class Job:
             for pattern, why in _UNSUITED.items():
                 if re.fullmatch(pattern, _name_of(sampler)):
                     return why
+        if type(self.options.get("model_function_wrapper")).__name__ == "SpotDiffusion":
+            return "SpotDiffusion hides its seams by moving its tiles at every step. Choose Mixture of Diffusers"
         if len(levels) < 2 or (levels == levels[0]).all():
             return "its sigmas hold no step"
         if not (np.diff(levels) <= 0).all():

@@ -148,7 +148,8 @@ def _calibrate(sample: Sample, stream: Stream, path: Path) -> tuple[Tensor, str]
 
 
 def _why_unfollowed(report: Report) -> str:
-    return report.notes[0] if report.notes else f"{report.sampler} did not run each of its steps, or had only one"
+    uncached = (note.text for note in report.notes if note.code == "uncached_sampler")
+    return next(uncached, f"{report.sampler} did not run each of its steps, or had only one")
 
 
 def _warning(text: str) -> str:

@@ -4,6 +4,8 @@ import sys
 from dataclasses import dataclass, field
 from itertools import groupby
 
+from dbcache.stats import Note
+
 
 @dataclass
 class Report:
@@ -11,7 +13,7 @@ class Report:
     calls: int = 0  # that the sampler and its guidance asked for
     calls_made: int = 0
     skipped_steps: set[int] = field(default_factory=set)  # counted from 0, as a sampler's start_at_step is
-    notes: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
 
     @property
     def summary(self) -> str:
@@ -20,7 +22,7 @@ class Report:
     def __str__(self) -> str:
         lines = [f"{self.summary}."] if self.calls else []
         lines += [f"Skipped steps: {_spans(sorted(self.skipped_steps))}."] if self.skipped_steps else []
-        return "\n".join([*lines, *(f"⚠ {note}." for note in self.notes)])
+        return "\n".join([*lines, *(f"{'⚠ ' * note.warns}{note.text}." for note in self.notes)])
 
 
 class NodeText:

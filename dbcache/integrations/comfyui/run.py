@@ -20,6 +20,10 @@ from dbcache.stepcache.tape import Tape
 _OTHER_CACHE = "another node skips the model's work too. Remove or bypass that cache, or DBCache"
 _OFF_COURSE = "it called the model at sigma {:.3g}, far from its schedule. For a speedup, choose euler or dpmpp_2m"
 _PARTS = "it calls the model on tiles or at another size. DBCache follows Tiled Diffusion and context windows"
+_RESAMPLES = (
+    "it tries several latents at one sigma, as LanPaint does under a mask, and needs the model's own answer to each. "
+    "For a speedup, lower its steps"
+)
 _GRADIENTS = "it needs the model's gradients, which a forecast lacks"
 _NOT_REACHED = "none of its model calls went through ComfyUI's wrappers. Use one of ComfyUI's own sampler nodes"
 
@@ -39,6 +43,7 @@ class Run:
         self._is_in_guider = False
         self._sigma: float | None = None  # of the sampler's latest call
         self._is_located = True  # whether that call has reached the model
+        self._first_call: Evaluation | None = None  # until the sampler's second
         self._progress: int | None = None  # as last reported
         self._reports = 0  # since the last model call
         if why := job.why_uncached():
@@ -109,8 +114,10 @@ class Run:
         """Free every tensor. A traceback would keep them."""
         if self._follower is not None:
             self._follower.request.close()
-            self.report.notes += self._follower.request.stats.notes
+            stats = self._follower.request.stats
+            self.report.notes += map(Note, stats.note_codes, stats.notes)
         self._follower = None
+        self._first_call = None
         self._is_following = False
 
     def _locate(self, call: Evaluation) -> Follower | None:
@@ -124,6 +131,8 @@ class Run:
             self._give_up(_PARTS)
         elif call.x.requires_grad and torch.is_grad_enabled():
             self._give_up(_GRADIENTS)
+        elif not self._is_located and self._resamples(call):
+            self._give_up(_RESAMPLES)
         elif self._reports > 1:
             self._give_up(_OTHER_CACHE)
         elif not self._is_located and not self._follower.move_to(self._sigma):
@@ -131,6 +140,12 @@ class Run:
         self._is_located = True
         self._reports = 0
         return self._follower if self._is_following else None
+
+    def _resamples(self, call: Evaluation) -> bool:
+        """Whether the sampler's second call has the first one's sigma, but another latent."""
+        first = self._first_call
+        self._first_call = call._replace(x=call.x.clone()) if self.report.calls == 1 else None
+        return first is not None and first.sigma == call.sigma and not torch.equal(first.x, call.x)
 
     def _give_up(self, why: str) -> None:
         """Compute every call from now on."""
@@ -162,6 +177,6 @@ class Run:
             self._note(Note("patch_unseen", text + "computed step", warns=False))
 
     def _note(self, note: Note) -> None:
-        self.report.notes.append(note.text)
+        self.report.notes.append(note)
         if self._tape is None:
             logger.log(logging.WARNING if note.warns else logging.INFO, note.text)
