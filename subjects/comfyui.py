@@ -102,16 +102,15 @@ def wan(expert):
 
 
 class SmallFlux(torch.nn.Module):
-    """The small trained FLUX, on a latent of the shape (samples, 12, 8, 8) or any other with as many values."""
+    """The small trained FLUX, on a latent of any shape that holds its 64 tokens of 48 values."""
 
     def __init__(self):
         super().__init__()
         self.flux = flux_pipeline().transformer
 
     def forward(self, x, timestep, context, **_):
-        side = round((x[0].numel() / self.flux.config.in_channels) ** 0.5)
-        places = torch.cartesian_prod(torch.zeros(1), *2 * [torch.arange(float(side))])
-        tokens = x.reshape(len(x), side * side, -1)
+        places = torch.cartesian_prod(torch.zeros(1), torch.arange(8.0), torch.arange(8.0))
+        tokens = x.reshape(len(x), 64, 48)
         text_places = torch.zeros(context.shape[1] - 1, 3)
         return self.flux(tokens, context[:, 1:], context[:, 0], timestep / 1000, places, text_places)[0].view(x.shape)
 
@@ -135,6 +134,55 @@ def flux_conditioning(prompts):
             for each in (list(prompts), [""] * len(prompts))
         )
         return [[[torch.cat([pooled[:, None], text], 1), {}]] for text, pooled, _ in encoded]
+
+
+class FluxWithAudio(torch.nn.Module):
+    """The small trained FLUX in place of MiniMax-H3's network: a second picture, on the audio's sigmas, is the audio.
+
+    ComfyUI 0.30 has the network scale the audio's v. Later versions scale its x, which this does if it `carries`.
+    """
+
+    sigma_shift_video = 12.0
+    sigma_shift_audio = 3.0
+    dtype = torch.float32
+
+    def __init__(self, carries):
+        super().__init__()
+        self.flux = SmallFlux()
+        self.carries = carries
+
+    def preprocess_text_embeds(self, text):
+        return text
+
+    def forward(self, x, timestep, context, **_):
+        video, audio = x
+        sigma = timestep[0] / 1000
+        shift = self.sigma_shift_audio / self.sigma_shift_video
+        carry = shift / (1 + (shift - 1) * sigma)  # the audio's sigma over the video's
+        slope = carry**2 / shift
+        own = audio * carry if self.carries else audio
+        v = slope * self.flux(own, timestep * carry, context)
+        if self.carries:  # the derivative of x / carry
+            v = v / carry + own * (shift - 1) / shift
+        return [self.flux(video, timestep, context), v]
+
+
+def minimax_h3():
+    """ComfyUI's own MiniMax-H3, built small, with random weights."""
+    sizes = {"hidden_size": 32, "num_layers": 2, "token_refiner_num_layers": 1, "num_attention_heads": 1}
+    sizes |= {"ffn_hidden_size": 32, "text_dim": 16, "time_embed_hidden_size": 16, "time_embed_dim": 16}
+    model = comfy.supported_models.MiniMaxH3({"dtype": torch.float32, **sizes}).get_model({})
+    for seed, weight in enumerate(model.diffusion_model.state_dict().values()):
+        weight.copy_(0.1 * noise(*weight.shape, seed=seed))
+    return patcher(model)
+
+
+def flux_with_audio(carries=False):
+    model = minimax_h3()
+    model.model.diffusion_model = FluxWithAudio(carries)
+    if carries:
+        model.model.model_sampling.audio_scale = 4.0
+    return model
 
 
 def conditioning(prompts):
@@ -194,7 +242,7 @@ def calls_of(*models):
     seen, handles = [], []
     for model in models:
         network = model.model.diffusion_model
-        layer = getattr(network, "patch_embedding", network)
+        layer = getattr(network, "patch_embedding", getattr(network, "video_patch_proj", network))
         handles.append(layer.register_forward_pre_hook(lambda _, args: seen.append(args[-1])))
     try:
         yield seen

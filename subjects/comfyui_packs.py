@@ -75,6 +75,18 @@ def misreporting(name, factor):
     return comfy.samplers.KSAMPLER(sample_misreporting, {"inner": comfy.samplers.ksampler(name)})
 
 
+def resampling():
+    """Euler's method, after noising x anew at each sigma from a first guess of x0."""
+
+    def sample_resampling(model, x, sigmas, extra_args, callback, disable):
+        for sigma, after in pairwise(sigmas):
+            x = evaluate(model, x, sigma, extra_args)[0].lerp(torch.randn_like(x), sigma)
+            x = x + (after - sigma) * evaluate(model, x, sigma, extra_args)[1]
+        return x
+
+    return comfy.samplers.KSAMPLER(sample_resampling)
+
+
 def tiling():
     """Euler's method, with a call for each half of the latent."""
 

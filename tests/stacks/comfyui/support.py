@@ -3,7 +3,7 @@
 import torch
 
 from dbcache.integrations.comfyui import NODE_CLASS_MAPPINGS
-from subjects import comfyui
+from subjects import comfyui, pretrained
 from subjects.replica import ReplicaPipeline
 
 REPLICA = ReplicaPipeline("milder").transformer
@@ -32,3 +32,12 @@ def with_node(model, speedup=2.5, node="DBCache", **more):
 
 def psnr(result, reference):
     return float(REPLICA.psnr(result.flatten(1), reference.flatten(1)).mean())
+
+
+def picture_psnr(result, reference):
+    return float(pretrained.psnr(result, reference).mean())
+
+
+def prompt(value=1.0, **more):
+    """For the replica."""
+    return [torch.full((1, 1, 1), value), more]
