@@ -5,6 +5,7 @@ from itertools import pairwise
 import torch
 
 from subjects.comfyui import comfy
+from subjects.weights import noise
 
 
 def evaluate(model, x, sigma, extra_args):
@@ -79,8 +80,8 @@ def resampling():
     """Euler's method, after noising x anew at each sigma from a first guess of x0."""
 
     def sample_resampling(model, x, sigmas, extra_args, callback, disable):
-        for sigma, after in pairwise(sigmas):
-            x = evaluate(model, x, sigma, extra_args)[0].lerp(torch.randn_like(x), sigma)
+        for step, (sigma, after) in enumerate(pairwise(sigmas)):
+            x = evaluate(model, x, sigma, extra_args)[0].lerp(noise(*x.shape, seed=100 + step), sigma)
             x = x + (after - sigma) * evaluate(model, x, sigma, extra_args)[1]
         return x
 

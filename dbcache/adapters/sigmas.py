@@ -97,7 +97,7 @@ class Position:
         self.step = step
         self.stage = 0
         self.told[step] = sigma
-        return lowest * sigmas[step] < sigma <= highest * sigmas[step]
+        return lowest * sigmas[step] < sigma <= max(highest * sigmas[step], sigmas[max(step - 1, 0)])
 
     def _step_of(self, sigma: float) -> int:
         sigmas = self._sigmas

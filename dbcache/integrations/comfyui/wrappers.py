@@ -5,7 +5,7 @@ Parameters have ComfyUI's own names, since an earlier wrapper may pass them by k
 
 import importlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -62,7 +62,7 @@ def patched(model: Any, on_sampling: Callable[[Sample], Tensor]) -> Any:
 
             extra = extra_args | {"model_options": options}
             try:
-                with bound(_current, run), _marking_calls(model_wrap, run):
+                with bound(_current, run), _marking_calls(model_wrap):
                     result = executor(
                         model_wrap, own_sigmas, extra, on_progress, noise, latent_image, denoise_mask, *args, **kwargs
                     )
@@ -82,12 +82,13 @@ def patched(model: Any, on_sampling: Callable[[Sample], Tensor]) -> Any:
 
 
 @contextmanager
-def _marking_calls(guider: Any, run: Run) -> Iterator[None]:
+def _marking_calls(guider: Any) -> Iterator[None]:
     """Not every guider runs ComfyUI's PREDICT_NOISE wrappers, so its class gives way to a subclass for the run."""
     own = type(guider)
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with run.guider_call(args[1] if len(args) > 1 else kwargs.get("timestep")):
+        run = _current.get()  # a class is freed late, so it must not hold the run
+        with nullcontext() if run is None else run.guider_call(args[1] if len(args) > 1 else kwargs.get("timestep")):
             return own.__call__(self, *args, **kwargs)
 
     guider.__class__ = type(own.__name__, (own,), {"__call__": call, "__slots__": ()})
