@@ -198,7 +198,10 @@ class Outputs:
 
     def _read_other_stream(self, stream: Stream, index: int, sketches: Sketches | None) -> FirstStep:
         """What the first stream predicts is the best guess. Its sigmas need not be right, but it must be stepped on."""
-        stream.set_path(replace(self._path_of(index), prediction=self.path.prediction), self.size)
+        own = self._path_of(index)
+        is_told = own.prediction is not self._loop.path.prediction and self._loop.is_known
+        sketches = None if is_told else sketches
+        stream.set_path(own if is_told else replace(own, prediction=self.path.prediction), self.size)
         found = stream.read_first_step(sketches)
         path = replace(found.path, adds_noise=self.path.adds_noise or self._path_of(index).adds_noise)
         return found._replace(path=path, fits=sketches is None or bool(found.uses_output))
