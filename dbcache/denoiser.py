@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dbcache.adapters.experts import plain_expert
 from dbcache.adapters.schedulers import Schedule, first_step_below
-from dbcache.adapters.sigmas import denoiser_path, flow_sigma, locate, read_sigmas
+from dbcache.adapters.sigmas import NEAR, denoiser_path, flow_sigma, locate, read_sigmas
 from dbcache.config import DBCacheConfig
 from dbcache.config.model import given_config, unless_switched_off
 from dbcache.engine.request import Clock, ModelCall, Request
@@ -79,6 +79,7 @@ class CachedDenoiser:
         )
         self._began = time.perf_counter()
         self._step = -1
+        self._sigma = 0.0  # of the latest call
         self._first: tuple[Tensor, float] | None = None  # the first call's x and sigma, during the first step
         self._shape: torch.Size | None = None
 
@@ -128,7 +129,11 @@ class CachedDenoiser:
         grid = torch.tensor(self._sigmas, device="cpu").to(told.dtype).tolist()  # as the sampler has rounded them
         before = self._step
         self._step, on_course = locate(levels[0], grid, before)
-        if not on_course or len(set(levels)) > 1:
+        # A call a little past the second sigma must be followed by one at it. An adaptive sampler just goes on.
+        is_second_of_step = self._step == before == 1 and not self._request.clock.stage
+        passes_by = is_second_of_step and levels[0] < self._sigma < grid[1] * (1 - NEAR)
+        self._sigma = levels[0]
+        if not on_course or passes_by or len(set(levels)) > 1:
             self.give_up(_OFF_COURSE)
         elif self._shape not in (None, x.shape):
             self.give_up("the latent changed its shape")

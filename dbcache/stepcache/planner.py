@@ -52,9 +52,8 @@ class Planner:
         self._unplanned: dict[Reason, None] = {}  # why calls computed against the plan
         self._blocks_run = 0
         self._blocks_total = 0
-        self._blocks_of_first_stages = 0
         self._work = StepWork()  # of this step so far
-        self._work_before = StepWork()
+        self._work_done: list[StepWork] = []  # of the steps before
 
     @property
     def planned_count(self) -> int | None:
@@ -66,7 +65,8 @@ class Planner:
     @property
     def _varies_stages(self) -> bool:
         """Such a sampler may make a further call in its long last step. That is nearly the result, so it is kept."""
-        return self._work_before.all == self._work_before.first and self._blocks_total > self._blocks_of_first_stages
+        has_stages = [done.all > done.first for done in self._work_done]
+        return any(has_stages) and not has_stages[-1]
 
     def next_computed(self, step: int) -> int:
         return next((planned for planned in self.plan if planned > step), self._steps)
@@ -87,7 +87,7 @@ class Planner:
 
     def open_step(self) -> None:
         if self._work.all:
-            self._work_before = self._work
+            self._work_done.append(self._work)
         self._work = StepWork()
 
     def replan(self, step: int, loop: Loop, size: int, *, reserve: int, reuses: bool) -> bool:
@@ -123,7 +123,6 @@ class Planner:
     def charge(self, blocks: int, stage: int, reason: Reason | None) -> None:
         """Count a call. A skipped one has no `reason`."""
         self._blocks_total += blocks
-        self._blocks_of_first_stages += 0 if stage else blocks
         self._work = StepWork(self._work.first + (0 if stage else blocks), self._work.all + blocks)
         if reason is not None:
             self._blocks_run += blocks
@@ -157,8 +156,9 @@ class Planner:
         if self._config.computed_steps is not None:
             return self._config.computed_steps - len(self.computed)
         assert self._speedup
-        work = self._work_before
-        each = min(work.all, work.first * self._blocks_total / max(self._blocks_of_first_stages, 1))
+        work = self._work_done[-1] if self._work_done else StepWork()
+        later = self._work_done[1:] or [work]  # the first step is no guide: Heun's has one call, where the rest have two
+        each = min(work.all, work.first * sum(done.all for done in later) / max(sum(done.first for done in later), 1))
         foreseen = self._blocks_total + (self._steps - step - 1) * each + work.first  # a last step has one stage
         closing = work.first if self._varies_stages else 0
         unspent = (foreseen + closing) / self._speedup - self._blocks_run - closing

@@ -56,7 +56,8 @@ def test_euler_by_hand_gives_what_a_diffusers_scheduler_gives(speedup):
     reference, cache = euler(Model()), enable_cache(pipe, speedup=speedup)
     theirs, denoiser = pipe(num_inference_steps=30)[:, 0], cached(model, speedup=speedup)
     assert psnr(euler(denoiser), reference) == pytest.approx(psnr(theirs, reference), abs=0.1)
-    assert denoiser.stats.plan == cache.stats.plan and denoiser.stats.completed and not denoiser.stats.notes
+    assert denoiser.stats.plan == cache.stats.plan and denoiser.stats.completed
+    assert denoiser.stats.note_codes == (["too_few_steps"] if 30 // speedup < 8 else [])
     assert len(model.sigmas) == denoiser.stats.blocks_run == 30 // speedup
 
 
@@ -87,7 +88,25 @@ def test_two_calls_a_step_hold_the_budget_and_beat_fewer_steps(speedup, end):
     result = heun(denoiser, sigmas=sigmas)
     assert len(plain.sigmas) / speedup - 3 < len(model.sigmas) <= len(plain.sigmas) / speedup
     fewer = sigmas[torch.linspace(0, end - 1, int((end - 1) / speedup) + 1).round().long()]
-    assert psnr(result, reference) > psnr(heun(Model(), sigmas=fewer), reference) and not denoiser.stats.notes
+    assert psnr(result, reference) > psnr(heun(Model(), sigmas=fewer), reference)
+    assert denoiser.stats.note_codes == (["too_few_steps"] if denoiser.stats.plan.count("1") < 8 else [])
+
+
+@pytest.mark.parametrize("long_steps", [range(4), range(0, 30, 3), range(15)], ids=str)
+def test_a_sampler_that_varies_its_calls_has_the_budget_spread_over_the_run(long_steps):
+    def varying(model):
+        x = NOISE
+        for step, (sigma, after) in enumerate(pairwise(SIGMAS)):
+            v = (x - model(x, sigma)) / sigma
+            for part in (1 / 3, 1 / 2) if step in long_steps else ():
+                level = sigma + part * (after - sigma)
+                guess = x + (level - sigma) * v
+                v = (guess - model(guess, level)) / level
+            x = x + (after - sigma) * v
+
+    varying(denoiser := cached(model := Model(), speedup=2))
+    assert denoiser.stats.blocks_total / 2 - 2 <= len(model.sigmas) <= denoiser.stats.blocks_total / 2
+    assert "00000" not in denoiser.stats.plan and not denoiser.stats.notes
 
 
 def test_the_second_expert_and_a_new_prompt_compute_their_first_steps():

@@ -17,6 +17,8 @@ Callback = Callable[[int, Tensor, Tensor, int], Any]  # takes the step, x0, x an
 
 _UNSUITED = {
     "dpm_fast|dpm_adaptive|ar_video": "it chooses its own sigmas. For a speedup, choose euler or dpmpp_2m",
+    "dpmpp_2s_ancestral_cfg_pp": "it steps on the difference of two calls, which a forecast gets wrong. For a speedup, "
+    "choose euler_cfg_pp",
     "dpmpp_2m_sde.*": "it does as well with fewer steps. Lower those, or choose er_sde",
 }
 

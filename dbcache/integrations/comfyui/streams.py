@@ -43,7 +43,7 @@ def stream_paths(job: Job, levels: Array, told: Sequence[float]) -> tuple[Path, 
 
         return replace(own, prediction=prediction)
 
-    paths = [as_told(path, path.prediction)] * len(stream_sizes(job))
+    paths = [as_told(path, path.prediction) for _ in stream_sizes(job)]
     shift = _audio_shift(job)
     if shift is not None and len(paths) == 2:
         audio = Path.euler(_shifted(path.sigma, shift))

@@ -10,6 +10,10 @@ REPLICA = ReplicaPipeline("milder").transformer
 NOISE = REPLICA.noise(8).view(8, 1, 16, -1)
 
 
+class Behind(Exception):
+    """A result misses its target, but keeps to its floor."""
+
+
 class Network(torch.nn.Module):
     """A context of ones is the prompt. A ControlNet's signal is added to v."""
 
@@ -41,3 +45,8 @@ def picture_psnr(result, reference):
 def prompt(value=1.0, **more):
     """For the replica."""
     return [torch.full((1, 1, 1), value), more]
+
+
+def warnings(caplog):
+    """Ours. ComfyUI has some of its own about models that tests leave behind."""
+    return [each.getMessage() for each in caplog.records if each.name == "dbcache" and each.levelname == "WARNING"]

@@ -55,6 +55,5 @@ def test_a_trained_second_stream_leads_fewer_steps_and_keeps_its_level(carries):
         cached = run(with_node(model, 2.0), 20)
     assert len(calls) == 10
     for ours, fewer, reference in zip(cached, run(model, 10), run(model, 20), strict=True):
-        print(picture_psnr(ours, reference), picture_psnr(fewer, reference), reference.std(), ours.std())
         assert picture_psnr(ours, reference) > picture_psnr(fewer, reference) + 5
         torch.testing.assert_close(ours.flatten(1).std(1), reference.flatten(1).std(1), rtol=0.05, atol=0)

@@ -10,7 +10,7 @@ from subjects import comfyui, flux_model
 from subjects import comfyui_packs as packs
 from subjects.comfyui import calls_of, sample_custom, sigmas_of
 from subjects.weights import noise
-from tests.stacks.comfyui.support import picture_psnr, with_node
+from tests.stacks.comfyui.support import picture_psnr, warnings, with_node
 
 import comfy.hooks  # isort: skip (the subjects have put ComfyUI on the path)
 import comfy.samplers
@@ -53,7 +53,7 @@ def check(run, model=FLUX, lead=2, unspent=1):
 
 def check_uncached(run, model, caplog, cause):
     assert torch.equal(run(with_node(model, 2.0)), run(model))
-    (warning,) = caplog.messages
+    (warning,) = warnings(caplog)
     assert "runs uncached, since" in warning and cause in warning
 
 
@@ -67,10 +67,18 @@ def test_the_denoised_output_of_a_sampler_that_ends_above_zero(share, cfg):
 
 
 def test_previews_carry_no_payback():
-    cached = on_flux(with_node(FLUX, 2.0), 20).previews
-    errors = [picture_psnr(*pair) for pair in zip(cached, on_flux(FLUX, 20).previews, strict=True)]
-    print(errors)
-    assert min(errors[8:]) > 36
+    """What the sampler steps on does carry it."""
+    model = with_node(FLUX, 2.0)
+    stepped = []
+    model.set_model_sampler_post_cfg_function(lambda given: stepped.append(given["denoised"]) or given["denoised"])
+    with calls_of(FLUX) as calls:
+        previews = on_flux(model, 20).previews
+    reference = on_flux(FLUX, 20).previews
+    timesteps = (1000 * sigmas_of(FLUX, 20)).round().tolist()
+    computed = [timesteps.index(float(each[0].round())) for each in calls]
+    paying = [step for step in computed if not torch.equal(previews[step], stepped[step])]
+    shown, carried = ([picture_psnr(x0[step], reference[step]) for step in paying] for x0 in (previews, stepped))
+    assert len(paying) > 4 and min(shown) > 50 and min(carried) < min(shown) - 5
 
 
 @pytest.mark.parametrize("kind", ["hard", "soft", "differential", "clean for the model"])
@@ -96,6 +104,11 @@ def test_guidance_with_momentum():
     check(lambda model, steps: on_flux(APG.execute(model, 1.0, 5.0, -0.75)[0], steps).output, lead=8)
 
 
+@pytest.mark.parametrize("sampler", ["euler_cfg_pp", "dpmpp_2m_cfg_pp", "res_multistep_cfg_pp"])
+def test_samplers_that_read_the_unguided_output(sampler):
+    check(lambda model, steps: on_flux(model, steps, sampler, cfg=2.0).output)
+
+
 def test_guidance_functions_run_at_every_step():
     model = with_node(CFGZeroStar.execute(FLUX)[0], 2.0)
     seen = []
@@ -109,7 +122,7 @@ def test_guidance_functions_run_at_every_step():
 @pytest.mark.parametrize("cfg", [1.0, 2.0])
 def test_a_guidance_override_with_a_range(start, end, cfg, caplog):
     check(lambda model, steps: on_flux(CFGOverride.execute(model, 4.0, start, end)[0], steps, cfg=cfg).output, lead=5)
-    assert not caplog.text
+    assert not warnings(caplog)
 
 
 def test_guidance_that_sets_in_halfway_gets_closer_steps():
@@ -139,7 +152,7 @@ def test_guiders_of_any_shape(guider, sampler, caplog):
         return on_flux(model, steps, sampler, guider=guider).output
 
     check(run, lead=8)
-    assert torch.equal(run(with_node(FLUX, 1.0), 4), run(FLUX, 4)) and not caplog.text
+    assert torch.equal(run(with_node(FLUX, 1.0), 4), run(FLUX, 4)) and not warnings(caplog)
 
 
 def test_an_earlier_wrapper_may_pass_its_arguments_by_name():
@@ -183,7 +196,7 @@ def test_a_further_call_in_the_last_step_computes():
 )
 def test_a_sampler_that_tells_the_model_other_sigmas(name, factor, caplog):
     check(lambda model, steps: on_flux(model, steps, packs.misreporting(name, factor)).output, lead=8)
-    assert not caplog.text
+    assert not warnings(caplog)
 
 
 def test_chained_samplers_of_which_one_stops_early_and_the_other_has_padded_sigmas(caplog):
@@ -195,7 +208,7 @@ def test_chained_samplers_of_which_one_stops_early_and_the_other_has_padded_sigm
         return sample_custom(model, 0 * PICTURES, padded, packs.runge_kutta(start=switch), FLUX_CONDS, 3.0, latent=half)[0]
 
     check(run, unspent=0)
-    assert not caplog.text
+    assert not warnings(caplog)
 
 
 def test_a_stop_that_nothing_foretold_is_reported(caplog):
@@ -329,5 +342,5 @@ def test_another_cache_is_found_by_the_work_that_goes_missing(seam, comes_first,
     node = functools.partial(with_node, speedup=1.2)
     both = node(other(WAN)) if comes_first else other(node(WAN))
     assert torch.equal(on_wan(both, 10, cfg=1.0), on_wan(other(WAN), 10, cfg=1.0))
-    (warning,) = caplog.messages
+    (warning,) = warnings(caplog)
     assert "another node skips the model's work too" in warning

@@ -1,18 +1,21 @@
 """What real workflows do to a model."""
 
 import gc
+import shutil
+import weakref
+from pathlib import Path
 
 import pytest
 import torch
 
 from dbcache import Profile, demo
-from dbcache.denoiser import CachedDenoiser
+from dbcache.forecast.forecaster import History
 from dbcache.integrations.comfyui import DBCache
 from subjects import comfyui
-from subjects.comfyui import calls_of, conditioning, sample, two_samplers, wan
-from subjects.pretrained import psnr as picture_psnr
+from subjects import comfyui_packs as packs
+from subjects.comfyui import calls_of, conditioning, sample, sample_custom, sigmas_of, two_samplers, wan
 from subjects.weights import noise
-from tests.stacks.comfyui.support import NOISE, flow_model, psnr, with_node
+from tests.stacks.comfyui.support import NOISE, flow_model, picture_psnr, prompt, psnr, warnings, with_node
 
 import comfy.controlnet  # isort: skip (the subjects have put ComfyUI on the path)
 import comfy.model_management
@@ -24,20 +27,12 @@ pytestmark = pytest.mark.stack
 CLIP = noise(1, 3, 3, 32, 32)
 
 
-def prompt(value=1.0, **more):
-    return [torch.full((1, 1, 1), value), more]
-
-
 def lead(model, run, measure=psnr):
     """In dB over fewer steps, and the timesteps that computed."""
     reference = run(model, 30)
     with calls_of(model) as calls:
         result = run(with_node(model), 30)
     return measure(result, reference) - measure(run(model, 12), reference), [float(each.max()) for each in calls]
-
-
-def mean_psnr(result, reference):
-    return float(picture_psnr(result, reference).mean())
 
 
 def test_the_bundled_weights_give_in_comfyuis_wan_what_they_give_in_diffusers():
@@ -54,7 +49,7 @@ def test_two_samplers_in_a_row_with_a_part_of_the_sigmas_each():
     reference, fewer = (two_samplers(experts, demo.PROMPTS[:2], 0, steps) for steps in (30, 12))
     with calls_of(*experts) as calls:
         result = two_samplers(list(map(with_node, experts)), demo.PROMPTS[:2], 0, 30)
-    assert len(calls) == 5 + 6 and mean_psnr(result, reference) > mean_psnr(fewer, reference) + 3
+    assert len(calls) == 5 + 6 and picture_psnr(result, reference) > picture_psnr(fewer, reference) + 3
 
 
 def test_denoise_below_one():
@@ -89,7 +84,7 @@ def test_conds_with_areas():
     def run(model, steps):
         return sample(model, CLIP, steps, conds=conds, cfg=2.0, denoise=0.55)
 
-    assert lead(wan("transformer_2"), run, mean_psnr)[0] > 3
+    assert lead(wan("transformer_2"), run, picture_psnr)[0] > 3
 
 
 class Push(torch.nn.Module):
@@ -123,7 +118,7 @@ def test_a_lora_before_or_after_the_node():
 
     models = model, with_lora(model), with_node(with_lora(model)), with_lora(with_node(model))
     plain, reference, before, after = (sample(each, CLIP, 20, conds=conds, denoise=0.55) for each in models)
-    assert torch.equal(before, after) and mean_psnr(before, reference) > mean_psnr(plain, reference) + 10
+    assert torch.equal(before, after) and picture_psnr(before, reference) > picture_psnr(plain, reference) + 10
 
 
 class WithAudio(torch.nn.Module):
@@ -145,10 +140,10 @@ def test_video_with_audio_and_a_preview_at_every_step():
         ).unbind()
 
     for part in range(2):
-        assert lead(model, run, lambda ours, theirs, part=part: mean_psnr(ours[part], theirs[part]))[0] > 3
+        assert lead(model, run, lambda ours, theirs, part=part: picture_psnr(ours[part], theirs[part]))[0] > 3
     uncached, cached, _ = previews[:3]
     assert len(cached) == 30 and all(
-        mean_psnr(a.unbind()[0], b.unbind()[0]) > 25 for a, b in zip(cached, uncached, strict=True)
+        picture_psnr(a.unbind()[0], b.unbind()[0]) > 25 for a, b in zip(cached, uncached, strict=True)
     )
 
 
@@ -168,7 +163,8 @@ def test_an_interrupted_run_leaves_nothing_and_one_model_feeds_two_samplers():
 
     with pytest.raises(comfy.model_management.InterruptProcessingException) as kept:
         sample(model, -NOISE, 20, callback=interrupt)
-    assert all(each._forecaster is None for each in gc.get_objects() if type(each) is CachedDenoiser)
+    gc.collect()
+    assert not any(type(each) is History for each in gc.get_objects())
     del kept
     sample(model, -NOISE, 14, "heun")
     assert held_tensors() == before
@@ -209,10 +205,107 @@ def test_the_second_node_makes_a_profile_that_the_first_uses(tmp_path, monkeypat
     errors = [
         (sample(each, NOISE, 24, "dpmpp_2m") - sample(model, NOISE, 24, "dpmpp_2m")).norm() for each in (tuned, default)
     ]
-    assert tuning.samples == 16 and errors[0] < errors[1] and not caplog.text
+    assert tuning.samples == 16 and errors[0] < errors[1] and not warnings(caplog)
     assert torch.equal(sample(tuned, NOISE, 24), sample(default, NOISE, 24)) and "another solver" in caplog.text
     sample(tuned, NOISE, 24, "dpmpp_2m", conds=[[prompt(0, guidance=9.0)], [prompt(0)]])
     assert "guidance 9" in caplog.text
     pytest.raises(ValueError, with_node, wan("transformer"), profile="my model.json").match("made for a Network")
     for name in ("../escape", "/tmp/x", ""):
         pytest.raises(ValueError, with_node, model, 3.0, "DBCacheCalibrate", name=name).match("plain file name")
+
+
+CONDS = [[prompt(1)], [prompt(0)]]
+
+
+def test_a_run_lets_go_of_its_guider_at_once():
+    """ComfyUI takes a model that only the garbage collector frees for a leak."""
+    guiders = []
+
+    def guider(model):
+        guiders.append(weakref.ref(made := comfy.samplers.CFGGuider(model)))
+        return made
+
+    model = with_node(flow_model())
+    gc.disable()
+    try:
+        sample_custom(model, NOISE, sigmas_of(model, 12), "euler", CONDS, 2.0, guider)
+        assert guiders[0]() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize(("sampler", "expected"), [("euler", 9), ("dpm_2", 17)])
+def test_computed_steps_takes_the_place_of_the_speedup(sampler, expected):
+    model = flow_model()
+    with calls_of(model) as calls:
+        sample(with_node(model, 1.0, computed_steps=9), NOISE, 30, sampler)
+    assert len(calls) in (expected, expected + (sampler != "euler"))  # the last step has one call
+
+
+@pytest.fixture
+def profiles(tmp_path, monkeypatch):
+    monkeypatch.setattr(folder_paths, "models_dir", str(tmp_path))
+    (tmp_path / "dbcache").mkdir()
+    return tmp_path / "dbcache"
+
+
+def calibrate(seed, sampler):
+    """Also checks that the picture is the uncached one."""
+    model = flow_model()
+    start = noise(2, *NOISE.shape[1:], seed=seed) * NOISE.std(0)
+    models = with_node(model, 2.0, "DBCacheCalibrate", name="new"), model
+    assert torch.equal(*(sample_custom(each, start, sigmas_of(model, 16), sampler, CONDS).output for each in models))
+
+
+@pytest.mark.parametrize("sampler", ["euler", "heun"])
+def test_a_profile_of_the_last_release_still_steers(sampler, profiles, caplog):
+    path = shutil.copy(Path(__file__).with_name(f"profile-v4-{sampler}.json"), profiles)
+    (tuning,) = Profile.load(path).tunings
+    model = flow_model()
+    options = {"noise_seed": 0}  # that release took it for guidance
+    function = comfy.samplers.ksampler(sampler).sampler_function
+
+    def seeded(*args, noise_seed, **kwargs):
+        return function(*args, **kwargs)
+
+    seeded.__name__ = sampler
+
+    def run(model):
+        return sample_custom(model, NOISE, sigmas_of(model, 24), comfy.samplers.KSAMPLER(seeded, options), CONDS, 1.5)[0]
+
+    with calls_of(model) as calls, caplog.at_level("INFO", "dbcache"):
+        tuned = run(with_node(model, 3.0, profile=Path(path).name))
+    timesteps = (1000 * sigmas_of(model, 24)).round().tolist()
+    computed = [timesteps.index(float(each.flatten()[0].round())) for each in calls]
+    assert psnr(tuned, run(model)) > psnr(run(with_node(model, 3.0)), run(model)) + 4
+    # Heun's second step shows that it has two calls, and that release planned anew from there too.
+    assert computed == list(tuning.steps) if sampler == "euler" else "from step 2 the profile" in caplog.text
+
+
+def test_calibration_adds_up_runs_whose_sampler_holds_the_seed(profiles, caplog):
+    caplog.set_level("INFO", "dbcache")
+    for seed in range(3):
+        calibrate(seed, packs.runge_kutta(noise_seed=seed))
+    assert "calibrated on 3 requests" in caplog.text and not warnings(caplog)
+
+
+def test_a_profile_that_cannot_be_written_does_not_cost_the_picture(profiles, monkeypatch, caplog):
+    def held_open(*_):
+        raise PermissionError(13, "Access is denied")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", held_open)  # as on Windows
+        calibrate(0, "euler")
+    assert "could not be written (Access is denied)" in caplog.text and not list(profiles.iterdir())
+    with caplog.at_level("INFO", "dbcache"):
+        calibrate(1, "euler")
+    assert "calibrated on 2 requests" in caplog.text and Profile.load(profiles / "new.json")
+
+
+@pytest.mark.parametrize(
+    ("sampler", "cause"), [("dpm_fast", "it chooses its own sigmas"), (packs.runge_kutta(stop=9), "did not run each")]
+)
+def test_a_run_that_cannot_calibrate_gives_its_picture_and_the_cause(sampler, cause, profiles, caplog):
+    calibrate(0, sampler)
+    (warning,) = warnings(caplog)
+    assert "this run does not calibrate" in warning and cause in warning and not list(profiles.iterdir())
