@@ -63,7 +63,7 @@ class Stream:
 
     @property
     def _follows_latent(self) -> bool:
-        return self.path.adds_noise or self._conversion_at(0).is_preconditioned
+        return self.path.adds_noise or self.path.may_stray or self._conversion_at(0).is_preconditioned
 
     def set_path(self, path: Path, size: int) -> None:
         """What the first step has shown still holds."""
