@@ -1,21 +1,24 @@
 """The node inside the real ComfyUI, beside its own caches and fewer steps. `make bench-comfyui` runs this."""
 
 import math
+import time
 
 import torch
 
 from benchmarks.pages import markdown, publish
 from benchmarks.speedup import EVALUATION, FIRST_SEED
 from dbcache.integrations.comfyui import DBCache
-from subjects import comfyui
+from subjects import comfyui, flux_model
 from subjects.pretrained import psnr
 from subjects.weights import noise
 
+from comfy.nested_tensor import NestedTensor  # isort: skip
 from comfy_extras.nodes_easycache import EasyCacheNode, LazyCacheNode  # isort: skip (the subjects have set the path)
 
 STEPS, SPEEDUP, SAMPLES = 30, 2.5, 4
 STARTS = (0.15, 0.0)  # the share of the run before which a peer computes every step: its default, and none
 HALVINGS = 5
+LATENTS = {"FLUX, 1024 x 1024": (1, 16, 128, 128), "Wan, 480p and 81 frames": (1, 16, 21, 60, 104)}
 
 
 def cifar(sampler):
@@ -66,6 +69,59 @@ def row(title, build, sampler, peers):
     return cells
 
 
+def audio_rows():
+    """At 20 steps and a speedup of 2."""
+    model = comfyui.flux_with_audio()
+    start = NestedTensor([noise(SAMPLES, 24, 2, 8, 8, seed=FIRST_SEED), noise(SAMPLES, 32, 2, 48, seed=FIRST_SEED + 1)])
+    conds = comfyui.flux_conditioning(flux_model.PROMPTS[:SAMPLES])
+
+    def run(model, steps):
+        return comfyui.sample_custom(model, start, comfyui.sigmas_of(model, steps), "euler", conds).output.unbind()
+
+    streams = zip(
+        ("first", "second"), run(model, 20), run(model, 10), run(DBCache().patch(model, 2)[0], 20), strict=True
+    )
+    for name, reference, fewer, ours in streams:
+        cells = {"stream": name}
+        for title, result in (("fewer steps", fewer), ("DBCache", ours)):
+            cells[title] = f"{psnr(result, reference).mean():.1f} ({result.std() / reference.std():.0%})"
+        yield cells
+
+
+class FreeNetwork(torch.nn.Module):
+    """It takes next to no time, and has the seam that EasyCache needs."""
+
+    def forward(self, x, timestep, transformer_options, **_):
+        extension = comfyui.comfy.patcher_extension
+        wrappers = extension.get_all_wrappers(extension.WrappersMP.DIFFUSION_MODEL, transformer_options)
+        executor = extension.WrapperExecutor.new_class_executor(lambda x, _: x * 0.5, self, wrappers)
+        return executor.execute(x.clone(), transformer_options)
+
+
+def time_row(title, shape):
+    """A skipped call also saves ComfyUI's batching, so what a node adds is timed beside a run with none."""
+    model = comfyui.around(FreeNetwork(), comfyui.comfy.model_base.ModelType.FLOW)
+    model.model.latent_format.latent_channels = shape[1]
+    start = noise(*shape)
+    conds = 2 * [[[torch.zeros(1, 1, 1), {}]]]
+    models = {
+        "no node": model,
+        "EasyCache": EasyCacheNode.execute(model, 0.2, 0.15, 0.95, False)[0],
+        "DBCache": DBCache().patch(model, SPEEDUP)[0],
+    }
+
+    def seconds(model):
+        began = time.process_time()
+        comfyui.sample(model, start, STEPS, conds=conds, cfg=4.0)
+        return time.process_time() - began
+
+    least = {name: 1000 / STEPS * min(seconds(each) for _ in range(3)) for name, each in models.items()}
+    print(cells := {"latent": title} | {name: f"{each:.1f}" for name, each in least.items()}, flush=True)
+    return cells
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    publish({"comfyui-time": markdown([time_row(*each) for each in LATENTS.items()])})
+    publish({"comfyui-audio": markdown(list(audio_rows()))})
     publish({"comfyui": markdown([row(*each) for each in ROWS])})

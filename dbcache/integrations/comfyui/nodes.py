@@ -143,7 +143,7 @@ def _calibrate(sample: Sample, stream: Stream, path: Path) -> tuple[Tensor, str]
         return results[0], _warning(f"{path} could not be written ({error.strerror}). {advice}")
     logger.info("dbcache: %s", finding)
     if stream.requests == before < MOST_REQUESTS:
-        finding += "\n⚠ this run added nothing. Change the seed or the prompt from run to run, and nothing else."
+        finding = f"⚠ this run added nothing. Change the seed or the prompt each time, and nothing else.\n{finding}"
     return results[0], finding
 
 

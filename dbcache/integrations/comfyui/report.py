@@ -20,9 +20,11 @@ class Report:
         return f"{self.sampler} made {self.calls_made} model calls of {self.calls}"
 
     def __str__(self) -> str:
-        lines = [f"{self.summary}."] if self.calls else []
+        """Warnings come first, since a node shows two lines until it is made taller."""
+        lines = [f"⚠ {note.text}." for note in self.notes if note.warns]
+        lines += [f"{self.summary}."] if self.calls else []
         lines += [f"Skipped steps: {_spans(sorted(self.skipped_steps))}."] if self.skipped_steps else []
-        return "\n".join([*lines, *(f"{'⚠ ' * note.warns}{note.text}." for note in self.notes)])
+        return "\n".join([*lines, *(f"{note.text}." for note in self.notes if not note.warns)])
 
 
 class NodeText:

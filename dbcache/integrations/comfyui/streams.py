@@ -46,7 +46,8 @@ def stream_paths(job: Job, levels: Array, told: Sequence[float]) -> tuple[Path, 
     paths = [as_told(path, path.prediction) for _ in stream_sizes(job)]
     shift = _audio_shift(job)
     if shift is not None and len(paths) == 2:
-        audio = Path.euler(_shifted(path.sigma, shift))
+        sigmas = _shifted(path.sigma, shift)
+        audio = replace(path, sigma=sigmas, weight=np.diff(sigmas))
         convert: Prediction = functools.partial(_carried_audio, shift)
         if getattr(job.model_sampling, "audio_scale", 1) == 1:
             convert = functools.partial(_sloped_audio, shift)

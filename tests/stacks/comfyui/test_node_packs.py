@@ -205,7 +205,9 @@ def test_chained_samplers_of_which_one_stops_early_and_the_other_has_padded_sigm
         switch = int(0.4 * steps)
         half = on_flux(model, steps, packs.runge_kutta(steps_to_run=switch)).output
         padded = torch.nn.functional.pad(sigmas, (1, 1))
-        return sample_custom(model, 0 * PICTURES, padded, packs.runge_kutta(start=switch), FLUX_CONDS, 3.0, latent=half)[0]
+        return sample_custom(
+            model, 0 * PICTURES, padded, packs.runge_kutta(start=switch), FLUX_CONDS, 3.0, latent=half
+        )[0]
 
     check(run, unspent=0)
     assert not warnings(caplog)
@@ -288,7 +290,9 @@ def test_a_hooks_keyframes_act_on_time():
 @pytest.mark.parametrize("schedule", ["standard_static", "standard_uniform"])
 def test_context_windows(schedule):
     def run(model, steps):
-        model = ContextWindowsManualNode.execute(model, 3, 1, schedule, 1, False, "pyramid", 2, False, "", False, "", False)
+        model = ContextWindowsManualNode.execute(
+            model, 3, 1, schedule, 1, False, "pyramid", 2, False, "", False, "", False
+        )
         return on_wan(model[0], steps, cfg=1.0, start=noise(1, 3, 5, 32, 32))
 
     with calls_of(WAN) as uncached:

@@ -1,15 +1,18 @@
 """The real server, with a copy of this repository in its custom_nodes/."""
 
+import asyncio
 import json
 import os
 import re
 import shutil
 import socket
+import struct
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import aiohttp
 import pytest
 import requests
 from safetensors.torch import load_file
@@ -19,6 +22,7 @@ from subjects.pretrained import psnr
 pytestmark = pytest.mark.stack
 ROOT = Path(__file__).parents[3]
 EXAMPLES = {path.stem: json.loads(path.read_text()) for path in (ROOT / "example_workflows").glob("*.json")}
+TEXT_EVENT = 3
 FOLDERS = {"UNETLoader": "diffusion_models", "CLIPLoader": "text_encoders", "VAELoader": "vae"}
 
 
@@ -37,14 +41,16 @@ class Server:
         for node in graph["nodes"]:
             order = self.get(f"/object_info/{node['type']}")[node["type"]]["input_order"]
             linked = {each["name"]: sources[each["link"]] for each in node["inputs"] if each.get("link")}
-            widgets = [each for names in order.values() for each in names if each not in linked]
+            sockets = {each["name"] for each in node["inputs"] if "widget" not in each}
+            widgets = [each for each in order["required"] + order.get("optional", []) if each not in sockets]
             values = [value for value in node.get("widgets_values", ()) if value != "randomize"]
             inputs = linked | dict(zip(widgets, values, strict=False))
             workflow[str(node["id"])] = {"class_type": node["type"], "inputs": inputs}
         return workflow
 
-    def run(self, workflow):
-        answer = self.session.post(f"{self.url}/prompt", json={"prompt": workflow}, timeout=60).json()
+    def run(self, workflow, client=None):
+        posted = {"prompt": workflow, "client_id": client}
+        answer = self.session.post(f"{self.url}/prompt", json=posted, timeout=60).json()
         assert "prompt_id" in answer and answer["node_errors"] == {}, answer
         while not (history := self.get(f"/history/{answer['prompt_id']}")):
             time.sleep(0.2)
@@ -91,10 +97,12 @@ def server(tmp_path_factory):
 def test_the_nodes_load_from_the_clone_and_explain_themselves(server, name):
     node = server.get(f"/object_info/{name}")[name]
     assert node["python_module"] == "custom_nodes.dbcache" and node["description"]
-    assert all(options["tooltip"] for group in node["input"].values() for _, options in group.values())
+    assert all(
+        options["tooltip"] for _, options in (node["input"]["required"] | node["input"].get("optional", {})).values()
+    )
 
 
-@pytest.mark.parametrize("name", ["wan2.2-t2v", "flux"])
+@pytest.mark.parametrize("name", ["wan2.2-t2v", "flux", "minimax-h3"])
 def test_an_example_validates_and_fails_only_for_want_of_weights(server, name):
     (failure,) = (
         data for kind, data in server.run(server.example(name))["status"]["messages"] if kind == "execution_error"
@@ -122,8 +130,29 @@ def test_a_posted_workflow_runs_and_logs_a_line_for_each_sampler(server):
         history = server.run(on_the_bundled_model(server.example("wan2.2-t2v"), cached))
         assert history["status"]["status_str"] == "success", server.log[-3000:]
         latents.append(load_file(next((server.base / "output").glob(f"{cached}*")))["latent_tensor"])
-    assert re.findall(r"dbcache: euler made (\d+) model calls of (\d+)", server.log) == [("8", "17"), ("7", "23")]
+    assert re.findall(r"dbcache: euler made (\d+) model calls of (\d+)", server.log) == [("8", "17"), ("9", "23")]
     assert 35 < psnr(*latents) < 100
+
+
+def test_each_node_is_sent_what_its_run_did(server):
+    workflow = on_the_bundled_model(server.example("wan2.2-t2v"), "shown")
+    assert "computed_steps" not in workflow["5"]["inputs"]  # it was saved before the node had that input
+    workflow["6"]["inputs"]["computed_steps"] = 6
+    workflow["11"]["inputs"]["noise_seed"] = 1
+
+    async def texts():
+        found = {}
+        async with aiohttp.ClientSession() as session, session.ws_connect(f"{server.url}/ws?clientId=page") as page:
+            await asyncio.to_thread(server.run, workflow, "page")
+            while len(found) < 2:
+                data = (await page.receive(timeout=30)).data
+                if isinstance(data, bytes) and struct.unpack(">II", data[:8]) == (TEXT_EVENT, 1):
+                    found[data[8:9].decode()] = data[9:].decode()
+        return found
+
+    shown = asyncio.run(texts())
+    assert re.fullmatch(r"euler made 8 model calls of 17\.\nSkipped steps: [-\d, ]+\.", shown["5"])
+    assert shown["6"].startswith("⚠ 23 steps cannot bear computed_steps=6") and "made 6 model calls of 23" in shown["6"]
 
 
 def test_its_requirements_leave_the_hosts_libraries_alone():

@@ -271,7 +271,9 @@ def test_a_profile_of_the_last_release_still_steers(sampler, profiles, caplog):
     seeded.__name__ = sampler
 
     def run(model):
-        return sample_custom(model, NOISE, sigmas_of(model, 24), comfy.samplers.KSAMPLER(seeded, options), CONDS, 1.5)[0]
+        return sample_custom(model, NOISE, sigmas_of(model, 24), comfy.samplers.KSAMPLER(seeded, options), CONDS, 1.5)[
+            0
+        ]
 
     with calls_of(model) as calls, caplog.at_level("INFO", "dbcache"):
         tuned = run(with_node(model, 3.0, profile=Path(path).name))
