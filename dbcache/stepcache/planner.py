@@ -157,9 +157,7 @@ class Planner:
             return self._config.computed_steps - len(self.computed)
         assert self._speedup
         work = self._work_done[-1] if self._work_done else StepWork()
-        later = self._work_done[1:] or [
-            work
-        ]  # the first step is no guide: Heun's has one call, where the rest have two
+        later = self._work_done[1:] or [work]  # the first step is no guide: Heun's has one call, and the rest two
         each = min(work.all, work.first * sum(done.all for done in later) / max(sum(done.first for done in later), 1))
         foreseen = self._blocks_total + (self._steps - step - 1) * each + work.first  # a last step has one stage
         closing = work.first if self._varies_stages else 0

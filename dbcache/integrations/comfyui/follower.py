@@ -84,9 +84,9 @@ class Follower:
                 request.require(request.clock.step, turns=len(call.conds) > len(self._places))
             self._places = list(call.conds)
         outputs = functools.cache(call.compute)
+        latents = split(call.x, self._sizes)
         answers = []
         for index, (place, conds) in enumerate(call.conds.items()):
-            latents = split(call.x, self._sizes)
             arguments = {"x": latents, "model": str(id(call.model)), "patches": call.patches, "conds": conds}
             expert = _ALONGSIDE if index else _FIRST
             answers.append(self._answer_branch(expert, place, arguments, lambda index=index: outputs()[index]))

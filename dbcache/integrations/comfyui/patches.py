@@ -84,7 +84,8 @@ def _members(patch: Any, depth: int) -> Iterator[tuple[str, Any]]:
     held: dict[str, Any] = {}
     if inspect.isfunction(patch):
         yield "", patch.__code__
-        held = {name: each.default for name, each in inspect.signature(patch).parameters.items()}
+        parameters = inspect.signature(patch, follow_wrapped=False).parameters
+        held = {name: each.default for name, each in parameters.items()}
         for name, cell in zip(patch.__code__.co_freevars, patch.__closure__ or (), strict=True):
             with suppress(ValueError):  # the cell is empty
                 held[name] = cell.cell_contents

@@ -126,15 +126,17 @@ def _around_conds(
         # A hook's keyframes count the steps, so they must see the skipped ones too.
         model.current_patcher.prepare_hook_patches_current_keyframe(timestep, cond["hooks"], model_options)
 
+    results: dict[int, Tensor] = {}
+
     def compute() -> list[Tensor]:
-        outputs = executor(model, conds, x_in, timestep, model_options)
-        return [outputs[place] for place in places]
+        results.update(enumerate(executor(model, conds, x_in, timestep, model_options)))
+        return [results[place] for place in places]
 
     patches = describe_patches(model_options.get("transformer_options", {}))
     conditioning = {place: [describe_cond(cond, sigma) for cond in active[place]] for place in places}
     outputs = run.on_model_call(Evaluation(model, x_in, float(sigma), patches, conditioning, compute))
-    by_place = dict(zip(places, outputs, strict=True))
-    return [by_place[place] if place in by_place else torch.zeros_like(x_in) for place in range(len(conds))]
+    results.update(zip(places, outputs, strict=True))
+    return [results[place] if place in results else torch.zeros_like(x_in) for place in range(len(conds))]
 
 
 def _around_model(executor: Any, x: Tensor, t: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -1,6 +1,7 @@
 """Other people's samplers, guiders and patches, on trained models."""
 
 import functools
+from itertools import pairwise
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from subjects import comfyui, flux_model
 from subjects import comfyui_packs as packs
 from subjects.comfyui import calls_of, sample_custom, sigmas_of
 from subjects.weights import noise
-from tests.stacks.comfyui.support import picture_psnr, warnings, with_node
+from tests.stacks.comfyui.support import NOISE, flow_model, picture_psnr, prompt, warnings, with_node
 
 import comfy.hooks  # isort: skip (the subjects have put ComfyUI on the path)
 import comfy.samplers
@@ -246,8 +247,7 @@ def test_a_patch_with_a_range_starts_and_ends_on_time(start, end, caplog):
     caplog.set_level("INFO", "dbcache")
     model, uncached = with_range(FLUX, start, end)
     on_flux(model, 20)
-    sigmas = list(uncached)
-    changes = {after for before, after in zip(sigmas, sigmas[1:], strict=False) if uncached[before] != uncached[after]}
+    changes = {after for before, after in pairwise(uncached) if uncached[before] != uncached[after]}
     model, cached = with_range(with_node(FLUX, 2.0), start, end)
     on_flux(model, 20)
     assert len(changes) == 2 and changes <= cached.keys() and len(cached) == 10 and "range" not in caplog.text
@@ -307,15 +307,23 @@ def test_tiles_within_a_call():
     check(lambda model, steps: on_wan(packs.with_tiles(model), steps, cfg=1.0), WAN)
 
 
-def test_the_compile_node_compiles_once():
+def test_the_compile_node_compiles_once_before_the_node_or_after():
     graphs = []
-    model = FLUX.clone()
-    set_torch_compile_wrapper(model, lambda graph, _: graphs.append(graph) or graph.forward)
-    on_flux(model, 2)
-    compiled = len(graphs)
-    results = [on_flux(with_node(each, 2.0), 12).output for each in (model, model, FLUX)]
-    assert 0 < compiled == len(graphs)
-    torch.testing.assert_close(results[1], results[2])
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph.forward
+
+    def compiled(model):
+        set_torch_compile_wrapper(model := model.clone(), backend)
+        return model
+
+    on_flux(compiled(FLUX), 2)
+    count = len(graphs)
+    expected = on_flux(with_node(FLUX, 2.0), 12).output
+    for model in (with_node(compiled(FLUX), 2.0), compiled(with_node(FLUX, 2.0))):
+        torch.testing.assert_close(on_flux(model, 12).output, expected)
+    assert 0 < count == len(graphs)
 
 
 def test_unsampling_runs_uncached(caplog):
@@ -332,6 +340,27 @@ def test_a_sampler_that_makes_its_own_tiles_runs_uncached(caplog):
         return sample_custom(model, CLIP, sigmas_of(model, 6), packs.tiling(), WAN_CONDS).output
 
     check_uncached(run, WAN, caplog, "on tiles")
+
+
+def test_a_sampler_that_needs_gradients_runs_uncached(caplog):
+    def sample_gradients(model, x, sigmas, extra_args, callback, disable):
+        with torch.inference_mode(False), torch.enable_grad():
+            x = x.clone().requires_grad_()
+            return torch.autograd.grad(model(x, sigmas[3:4].clone(), **extra_args).square().sum(), x)[0]
+
+    def run(model):
+        return sample_custom(model, NOISE[:1], sigmas_of(model, 8), comfy.samplers.KSAMPLER(sample_gradients), conds)[0]
+
+    conds = [[prompt(1)], [prompt(0)]]
+    check_uncached(run, flow_model(), caplog, "gradients")
+
+
+def test_a_guider_that_passes_by_every_wrapper_is_reported(caplog):
+    class Bare(comfy.samplers.CFGGuider):
+        def predict_noise(self, x, timestep, model_options, seed=None):
+            return super().predict_noise(x, timestep, {}, seed)
+
+    check_uncached(lambda model: on_flux(model, 4, guider=Bare).output, FLUX, caplog, "none of its model calls")
 
 
 def test_a_sampler_that_leaves_its_schedule_runs_uncached(caplog):
