@@ -98,26 +98,55 @@ class FreeNetwork(torch.nn.Module):
         return executor.execute(x.clone(), transformer_options)
 
 
+class Stopwatch:
+    """Adds up the time that a node's wrappers take, less that of what they wrap."""
+
+    def __init__(self, model):
+        self.seconds = 0
+        for seam, by_key in model.wrappers.items():
+            for wrappers in by_key.values():
+                wrappers[:] = [self._around(seam, each) for each in wrappers]
+
+    def _timed(self, function, sign):
+        def timed(*args, **kwargs):
+            began = time.process_time()
+            result = function(*args, **kwargs)
+            self.seconds += sign * (time.process_time() - began)
+            return result
+
+        return timed
+
+    def _around(self, seam, wrapper):
+        def around(executor, *args, **kwargs):
+            def rest(*args, **kwargs):
+                if seam == "sampler_sample":  # the callback that it is given is the node's
+                    args = (*args[:3], self._timed(args[3], 1), *args[4:])
+                return self._timed(executor, -1)(*args, **kwargs)
+
+            rest.class_obj = executor.class_obj
+            return self._timed(wrapper, 1)(rest, *args, **kwargs)
+
+        return around
+
+
 def time_row(title, shape):
-    """A skipped call also saves ComfyUI's batching, so what a node adds is timed beside a run with none."""
     model = comfyui.around(FreeNetwork(), comfyui.comfy.model_base.ModelType.FLOW)
     model.model.latent_format.latent_channels = shape[1]
     start = noise(*shape)
     conds = 2 * [[[torch.zeros(1, 1, 1), {}]]]
-    models = {
-        "no node": model,
-        "EasyCache": EasyCacheNode.execute(model, 0.2, 0.15, 0.95, False)[0],
-        "DBCache": DBCache().patch(model, SPEEDUP)[0],
+    nodes = {
+        "EasyCache": lambda: EasyCacheNode.execute(model, 0.2, 0.15, 0.95, False)[0],
+        "DBCache": lambda: DBCache().patch(model, SPEEDUP)[0],
     }
 
-    def seconds(model):
-        began = time.process_time()
-        comfyui.sample(model, start, STEPS, conds=conds, cfg=4.0)
-        return time.process_time() - began
+    def milliseconds(patched):
+        watch = Stopwatch(patched)
+        comfyui.sample(patched, start, STEPS, conds=conds, cfg=4.0)
+        return 1000 * watch.seconds / STEPS
 
-    least = {name: 1000 / STEPS * min(seconds(each) for _ in range(3)) for name, each in models.items()}
-    print(cells := {"latent": title} | {name: f"{each:.1f}" for name, each in least.items()}, flush=True)
-    return cells
+    return {"latent": title} | {
+        name: f"{min(milliseconds(node()) for _ in range(3)):.1f}" for name, node in nodes.items()
+    }
 
 
 if __name__ == "__main__":

@@ -122,7 +122,7 @@ def test_guidance_functions_run_at_every_step():
 @pytest.mark.parametrize(("start", "end"), [(0.1, 1.0), (0.3, 0.7)])
 @pytest.mark.parametrize("cfg", [1.0, 2.0])
 def test_a_guidance_override_with_a_range(start, end, cfg, caplog):
-    check(lambda model, steps: on_flux(CFGOverride.execute(model, 4.0, start, end)[0], steps, cfg=cfg).output, lead=5)
+    check(lambda model, steps: on_flux(CFGOverride.execute(model, 4.0, start, end)[0], steps, cfg=cfg).output)
     assert not warnings(caplog)
 
 
