@@ -42,6 +42,7 @@ class Planner:
         self._profile = profile
         self._note = note
         self._steps = loop.path.steps
+        self._ends_clean = loop.path.sigma[-1] < loop.path.sigma[-2] / 4  # with one long step
         self._speedup = config.speedup and self._limited(config.speedup, config.min_steps)
         pinned = fit_mask(config.plan, self._steps, loop.order, "plan")
         self.plan = [step for step, computes in enumerate(pinned) if computes] or [0]  # the rest follows step 0
@@ -160,7 +161,7 @@ class Planner:
         later = self._work_done[1:] or [work]  # the first step is no guide: Heun's has one call, and the rest two
         each = min(work.all, work.first * sum(done.all for done in later) / max(sum(done.first for done in later), 1))
         foreseen = self._blocks_total + (self._steps - step - 1) * each + work.first  # a last step has one stage
-        closing = work.first if self._varies_stages else 0
+        closing = work.first if self._varies_stages and self._ends_clean else 0
         unspent = (foreseen + closing) / self._speedup - self._blocks_run - closing
         return self._steps if self._speedup == 1 else math.floor(unspent / max(work.first, 1) + 1e-9)
 
