@@ -50,10 +50,10 @@ def flow_sigma(sigma: Any, flow: bool) -> Any:
 def denoiser_path(sigmas: Array, flow: bool) -> Path:
     """Of a model that gives x0."""
     if flow:
-        return replace(Path.euler(sigmas.clip(max=1)), prediction=predicts_x0, may_stray=True)
+        return replace(Path.euler(sigmas.clip(max=1)), prediction=predicts_x0)
     # v magnifies the error of a model that predicts noise, as those of this kind mostly do.
     path = Path.euler(flow_sigma(sigmas, flow))
-    return replace(path, blur=1 + sigmas, prediction=predicts_x0_of_unscaled, may_stray=True)
+    return replace(path, blur=1 + sigmas, prediction=predicts_x0_of_unscaled)
 
 
 def locate(sigma: float, sigmas: Sequence[float], step: int) -> tuple[int, bool]:

@@ -30,7 +30,7 @@ def split(latent: Tensor, sizes: Sequence[int]) -> tuple[Tensor, ...]:
 
 def stream_paths(job: Job, levels: Array, told: Sequence[float]) -> tuple[Path, ...]:
     """`told` is the sigma that the model gets at each step. It is filled in as the sampler runs."""
-    path = denoiser_path(levels, job.is_flow)
+    path = replace(denoiser_path(levels, job.is_flow), may_stray=True)
     flow = job.is_flow
 
     def as_told(own: Path, convert: Callable[[int, float], Conversion]) -> Path:
