@@ -59,7 +59,7 @@ class Call:
     branch: str
     arguments: Mapping[str, Any]  # by name
     signature: object  # of its arguments; stored results serve only calls with the same one
-    opens_step: bool
+    opens_stage: bool
     is_new: bool  # whether the step before had no such branch, or gave it other conditioning
     after_change: bool  # whether the step before had other branches or conditioning than the one before that
 

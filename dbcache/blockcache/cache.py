@@ -66,7 +66,7 @@ class BlockCache:
     def on_model_call(self, call: Call, run: Method) -> Any:
         """The model's own `forward` runs, and each of its blocks arrives at `on_block`."""
         self._call, self._offload = call, OffloadGroups(call.expert.offloads_groups)
-        if call.opens_step:
+        if call.opens_stage:
             self._step_skips = None
         while self._unhooked:  # only now, so that a request that is refused leaves no hook behind
             plain = type(block := self._unhooked.pop()())

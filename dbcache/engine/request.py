@@ -283,7 +283,7 @@ class Request:
             branch=name,
             arguments=arguments,
             signature=signature,
-            opens_step=opens_stage,
+            opens_stage=opens_stage,
             is_new=is_new or foreign,
             after_change=self._changed,
         )

@@ -187,6 +187,6 @@ class Planner:
     def _warn_of_too_few_steps(self, budget: str) -> None:
         is_long = self._steps > MILD["min_steps"] and self._config.rule != "floor"
         fewest = FEWEST_OF_A_LONG_RUN if is_long else FEWEST_STEPS
-        if len(self.computed) < min(fewest, self._steps):
+        if len(self.computed) < min(fewest, self._steps) and self._blocks_run < self._blocks_total:
             text = f"{self._steps} steps cannot bear {budget}: expect a poor picture from fewer than {fewest} computed"
             self._note(Note("too_few_steps", f"{text} steps. Give computed_steps={fewest} or more"))

@@ -41,7 +41,7 @@ class DBCache:
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
-        speedup = "2 makes at most half the model calls, and 1 all. Models of 4 to 8 steps bear 1.33 at the most."
+        speedup = "2 makes at most half the model calls, and 1 all. For a model of 4 to 8 steps, lower the steps."
         profile = "Made by DBCache Calibrate, for the same speedup, sampler, steps, size and cfg."
         profiles = [NO_PROFILE, *sorted(path.name for path in _folder().glob("*.json"))]
         count = "How many steps run the model, in place of the speedup. At 0, the speedup decides."
