@@ -68,6 +68,7 @@ class CachedDenoiser:
         """`switch` is the second expert's first step."""
         self._model = model
         self._sigmas = sigmas
+        self._rounded: dict[torch.dtype, list[float]] = {}  # the sigmas as the sampler has them
         self._flow = flow
         loop = Loop((denoiser_path(sigmas, flow),), _SAMPLER, is_known=True, solver=_SAMPLER).with_switch(switch)
         self._path = loop.path
@@ -124,9 +125,11 @@ class CachedDenoiser:
             return self._model(x, sigma, *args, **extra)
 
     def _move_to(self, x: Tensor, sigma: Any) -> None:
-        told = torch.as_tensor(sigma, dtype=None if isinstance(sigma, Tensor) else torch.float64)
+        told = sigma if isinstance(sigma, Tensor) else torch.as_tensor(sigma, dtype=torch.float64, device="cpu")
         levels = told.flatten().tolist()
-        grid = torch.tensor(self._sigmas, device="cpu").to(told.dtype).tolist()  # as the sampler has rounded them
+        if told.dtype not in self._rounded:
+            self._rounded[told.dtype] = torch.tensor(self._sigmas, device="cpu").to(told.dtype).tolist()
+        grid = self._rounded[told.dtype]
         before = self._step
         self._step, on_course = locate(levels[0], grid, before)
         # A call a little past the second sigma must be followed by one at it. An adaptive sampler just goes on.

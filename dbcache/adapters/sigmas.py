@@ -26,8 +26,8 @@ def read_sigmas(sigmas: Any, flow: bool) -> Array:
         raise ValueError("sigmas must be a falling list of noise levels: one for each step, and one for the end")
     if levels[-1] < 0 or (flow and levels[0] > 1 + NEAR):
         raise ValueError(
-            f"sigmas run from {levels[0]:g} to {levels[-1]:g}, but lie from 0, and with flow=True up to 1. For a model "
-            "that is no flow model, use dbcache.cached_denoiser with flow=False"
+            f"sigmas run from {levels[0]:g} to {levels[-1]:g}, but lie from 0, and for a flow model up to 1. For "
+            "another model, use dbcache.cached_denoiser with flow=False"
         )
     return levels.astype(np.float64)
 

@@ -62,7 +62,7 @@ def _compare(prompt: str, configs: dict[str, DBCacheConfig], gif: Path, progress
     pipe.set_progress_bar_config(disable=True)
     for config in configs.values():  # settings that don't fit the model fail before any run
         enable_cache(pipe, config)
-    enable_cache(pipe, DBCacheConfig(speedup=10))
+    enable_cache(pipe, DBCacheConfig(computed_steps=8))
     pipe(prompt, num_inference_steps=STEPS)  # a warm-up, which also measures the scheduler
     disable_cache(pipe)
     progress.remove_task(loading)

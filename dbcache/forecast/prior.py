@@ -24,7 +24,7 @@ class Prior:
         self.onset = c.small_onset ** (1 - large) * c.large_onset**large
         self.onset *= c.clipped_onset if path.clips else 1
         self.growth = c.small_growth ** (1 - large) * c.large_growth**large
-        self.detail = large * c.large_detail
+        self.detail = (1 + c.large_detail) ** (large**2) - 1  # it rises late, or plans would not get earlier with size
         # (1) The clock. Each step adds a little, since a schedule's authors put steps where their model needs them.
         by_noise = np.log((1 - path.sigma + self.onset) / (path.sigma + c.tail))
         self.tau: Array = by_noise + np.linspace(0, c.by_steps, len(path.sigma))

@@ -183,7 +183,7 @@ def test_the_environment_gives_the_settings_and_can_switch_it_off(monkeypatch):
         ([1], {}, "falling list"),
         ([0, 0.5, 1], {}, "falling list"),
         ([1, float("nan"), 0], {}, "falling list"),
-        ([14, 1, 0], {}, "with flow=True up to 1"),
+        ([14, 1, 0], {}, "for a flow model up to 1"),
         (SIGMAS, {"threshold": 0.2}, "not the threshold rule"),
         (SIGMAS, {"plan": "101"}, "plan has 3 steps"),
         (torch.linspace(1, 0, 3000), {}, "at most 2,000"),

@@ -10,9 +10,10 @@ import torch
 from dbcache import DBCacheConfig, Profile, calibrate, enable_cache
 from dbcache.config.findings import Held, Tuning
 from dbcache.integrations.common import lay_over
+from subjects import flux_model
 from subjects.builders import flux, generate, wan_t2v
+from subjects.pretrained import psnr
 from subjects.weights import noise
-from tests.forecast.support import gain
 from tests.support import ALWAYS, Toy, blocks_run, timeline
 
 STORED = Path(__file__).parent / "profile-v2.json"
@@ -139,16 +140,29 @@ def test_a_stored_profile_of_each_version_still_opens_and_works(version):
     assert timeline(cache.stats).count("1") == 4
 
 
-@pytest.mark.parametrize("tuning", Profile.load(STORED.with_name("profile-v4.json")).tunings, ids=str)
-def test_a_stored_profile_of_version_4_still_steers_and_still_gains(tuning):
-    pipe, call = wan_t2v()
+@pytest.mark.parametrize("speedup", [3, 4])
+def test_a_stored_profile_of_version_4_still_steers(speedup):
+    (pipe, call), profile = wan_t2v(), Profile.load(STORED.with_name("profile-v4.json"))
+    (tuning,) = (each for each in profile.tunings if each.speedup == speedup)
     call |= {"num_inference_steps": 16}
-    reference = served(pipe, call, enabled=False)[0]
-    result, stats = served(pipe, call, speedup=tuning.speedup, profile=STORED.with_name("profile-v4.json"))
+    result, stats = served(pipe, call, speedup=speedup, profile=profile)
     assert stats.plan == tuning.plan and not [code for code in stats.note_codes if code.startswith("profile")]
-    assert gain(result, served(pipe, call, speedup=tuning.speedup)[0], reference) > 3
-    if tuning.mixes:
-        assert gain(result, served(pipe, call, plan=tuning.plan)[0], reference) > 1
+    assert torch.equal(result, served(pipe, call, plan=tuning.plan)[0]) == (not tuning.mixes)
+
+
+def test_a_profile_that_release_0_1_made_for_a_trained_model_still_gains_by_its_plan_and_its_shifts():
+    pipe, profile = flux_model.load_pipeline(), Profile.load(STORED.with_name("profile-v4-flux.json"))
+    (tuning,) = (each for each in profile.tunings if each.mixes)
+
+    def latents(**settings):
+        enable_cache(pipe, settings)
+        call = {"num_inference_steps": 28, "generator": torch.Generator().manual_seed(77), "output_type": "latent"}
+        return pipe(list(flux_model.PROMPTS[:8]), **call)[0]
+
+    reference = latents(enabled=False)
+    ways = [{"speedup": tuning.speedup}, {"plan": tuning.plan}, {"speedup": tuning.speedup, "profile": profile}]
+    default, planned, shifted = (float(psnr(latents(**each), reference).mean()) for each in ways)
+    assert shifted > planned + 1 and shifted > default + 2
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ SHORTFALLS = {
     ),
     **_named(
         (SPEEDUP,),
-        "AceStep Allegro LTX2DFRTemporalRefine LTXI2VLongMultiPrompt MiniMaxH3ImageModular PRXPixel PixArtAlpha "
+        "AceStep Allegro LTX2DFRTemporalRefine LTXI2VLongMultiPrompt MiniMaxH3ImageModular PixArtAlpha "
         "PixArtSigma PixArtSigmaPAG SanaSprint SanaSprintImg2Img WanAnimate2DistilledModular",
     ),
 }

@@ -8,7 +8,6 @@ import pytest
 from dbcache import DBCacheConfig, enable_cache
 from subjects import builders
 from subjects.builders import STEPS, generate
-from tests.adapters.pipelines.census import SHORTFALLS, SPEEDUP
 from tests.adapters.pipelines.families import FAMILIES
 from tests.adapters.pipelines.reference import Reference, distance, outcome
 from tests.support import ALWAYS, each_rule, slow
@@ -35,7 +34,7 @@ def test_a_cache_that_skips_nothing_changes_nothing(case, config):
 
 
 @each_rule
-def test_blocks_are_skipped_and_the_result_is_near(case, config, request):
+def test_blocks_are_skipped_and_the_result_is_near(case, config):
     reference, calls = case
     result, (stats,) = reference.cached(config)
     assert stats.steps == STEPS
@@ -44,8 +43,6 @@ def test_blocks_are_skipped_and_the_result_is_near(case, config, request):
     if not (config.speedup and "skip_guidance_layers" in reference.call):  # speedup= counts each call as whole
         assert (stats.blocks_run, stats.blocks_total) == (result.blocks, reference.uncached.blocks)
     assert result.blocks <= reference.uncached.blocks * (1 / config.speedup if config.speedup else 0.7)
-    if config.speedup and SPEEDUP in SHORTFALLS.get(type(reference.pipe).__name__, ()):
-        request.applymarker(pytest.mark.xfail(reason="a known shortfall, on random weights", strict=True))
     assert 0 < reference.wrong_steps(result) < 1
     if config is ALWAYS:
         assert distance(result, reference.uncached) < 0.03

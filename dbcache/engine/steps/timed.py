@@ -1,0 +1,31 @@
+"""What the sessions share whose steps the model's timestep tells."""
+
+from dbcache.adapters.timesteps import (
+    Timestep,
+    TimestepClock,
+)
+from dbcache.engine.installation import Installation
+from dbcache.engine.request import ModelCall, Request
+from dbcache.engine.session import Session
+
+
+class TimedSession(Session):
+    """Its loop may take steps of its own, which only the model's timestep tells."""
+
+    def __init__(self, installation: Installation) -> None:
+        super().__init__(installation)
+        self._clock: TimestepClock | None = None
+        self._calls_before = 0  # in the step before
+
+    def _advance(self, request: Request, clock: TimestepClock, call: ModelCall, timestep: Timestep) -> None:
+        position = clock.advance(timestep, request.clock.step, lambda: request.repeats_first_call(call))
+        if position is not None:
+            self._calls_before = request.clock.calls.total()
+            self.move_to(position)
+
+    def _end_after_last_call(self) -> None:
+        """Nothing else would end a standing request."""
+        if (request := self.request) is not None and not self.models:
+            is_last_step = request.clock.step == request.schedule.steps - 1
+            if is_last_step and request.clock.calls.total() == self._calls_before:
+                self.end()
