@@ -150,9 +150,9 @@ def run(route, shape, branches, counts=False):
 
 def row(size, name):
     arguments = ROUTES[name], *SIZES[size]
+    timed = [run(*arguments) for _ in range(ROUNDS)]
     with waits(DEVICE) as waited:
         counted_steps = run(*arguments, counts=True)
-    timed = [run(*arguments) for _ in range(ROUNDS)]
     cells = {"latent": size, "route": name}
     for kind, computed in {"skipped step": False, "computed step": True}.items():
         seconds = median(step.seconds for steps in timed for step in steps[2:] if step.computed == computed)
