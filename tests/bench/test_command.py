@@ -84,7 +84,7 @@ def test_a_saved_pipeline_runs_through_every_stage_and_the_floors_gate(command, 
     assert len({sample.psnr for sample in row.samples.values()}) == 4
     assert row.samples[0].frames == 5 and row.quality.flicker > 0
     assert set(row.speed.stages) == {"set-up", "text encoding", "transformer", "transformer_2", "decoding"}
-    assert results.packages["torch"] == torch.__version__
+    assert results.packages["torch"].split("+")[0] == torch.__version__.split("+")[0]  # PyPI omits the build
     for floor, status in ((row.quality.worst_psnr, 0), (row.quality.psnr, 1)):
         code, out, err = command("bench", *saved, "--seeds", "3,4", "--out", tmp_path, "--min-psnr", floor)
         assert ("Recommended: threshold=1.0 warmup=1" in out, "No config" in out) == (not status, bool(status))
