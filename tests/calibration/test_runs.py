@@ -13,7 +13,7 @@ from dbcache import Calibration, Profile, calibrate, disable_cache, enable_cache
 from dbcache.bench.metrics import psnr
 from dbcache.calibration.trials import Call
 from dbcache.cli import app
-from dbcache.integrations.common import Service
+from dbcache.integrations.service import Service
 from subjects import flux_model
 from tests.support import blocks_run, warnings
 
