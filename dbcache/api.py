@@ -22,6 +22,7 @@ from dbcache.config.model import given_config, unless_switched_off
 from dbcache.config.variables import switched_off
 from dbcache.engine import routing
 from dbcache.engine.callers import Generator
+from dbcache.engine.entry import Entry
 from dbcache.engine.installation import Installation
 from dbcache.engine.session import Session
 from dbcache.engine.steps import CountedSession, MarkedSession, SchedulerSession, SigmaSession
@@ -124,6 +125,7 @@ class Cache:
         boundary: float | None = None,
         guidance: float | None = None,
         sigmas: Any = None,
+        entry: Entry | None = None,
     ) -> Iterator[None]:
         """Mark one request of the caller, in a loop of your own. Give its `sigmas`, its `scheduler` or its `steps`.
 
@@ -133,11 +135,13 @@ class Cache:
 
         Args:
             steps: Their number. Mark each with `cache.step(i)`.
-            scheduler: Any object that has `sigmas`, or a function that gives it, if the loop may replace it.
+            scheduler: Any object that has `sigmas`, or a function that gives it, if the loop may replace it. The
+                function may give a list, with a scheduler for each output, that is empty until the loop makes them.
             boundary: The sigma or timestep below which the second expert takes over, so that the plan allows for it.
             guidance: The scale of classifier-free guidance, or just True. It tells of branches on other ranks.
             sigmas: A flow's falling noise levels, one for each step and one for the end, or such a list for each of
                 the model's outputs. Steps are told by the model's timestep, or by `cache.step(i)`.
+            entry: For a host whose loop does not call `model(...)` with a latent and a timestep.
         """
         if sum(each is not None for each in (steps, scheduler, sigmas)) != 1:
             raise ValueError("cache.request needs one of sigmas=, scheduler=, or steps= with cache.step(i) in the loop")
@@ -150,7 +154,11 @@ class Cache:
             session = SigmaSession(self._installation, lambda: (sigmas, lists), told)
         else:
             is_function = callable(scheduler) and not (hasattr(scheduler, "step") or hasattr(scheduler, "sigmas"))
-            session = _session_on(scheduler if is_function else lambda: scheduler, told)(self._installation)
+            if is_function and isinstance(scheduler(), list):
+                session = SchedulerSession.on_list(self._installation, scheduler, told)
+            else:
+                session = _session_on(scheduler if is_function else lambda: scheduler, told)(self._installation)
+        session.entry = entry
         session.generator = Generator.of_caller()
         with routing.scope(session) if self._enabled else nullcontext():
             if self._enabled and steps is not None:

@@ -85,7 +85,14 @@ def listed(values: Any) -> list[Any]:
     return [] if values is None else list(values.tolist() if hasattr(values, "tolist") else values)
 
 
-def read_schedule(scheduler: Any, begin: int | None, pipe: Any, told: Schedule) -> Schedule | None:
+def further_schedulers(pipe: Any) -> list[Any]:
+    """Such as the `audio_scheduler`."""
+    return [value for name, value in getattr(pipe, "__dict__", {}).items() if name.endswith("_scheduler")]
+
+
+def read_schedule(
+    scheduler: Any, begin: int | None, pipe: Any, further: Sequence[Any], told: Schedule
+) -> Schedule | None:
     """None if `set_timesteps` has not been called: a fresh scheduler lists all its training timesteps."""
     timesteps = getattr(scheduler, "timesteps", None)
     trained = getattr(getattr(scheduler, "config", None), "num_train_timesteps", None)
@@ -96,8 +103,7 @@ def read_schedule(scheduler: Any, begin: int | None, pipe: Any, told: Schedule) 
     ratio = getattr(getattr(pipe, "config", None), "boundary_ratio", None)
     boundary = ratio * trained if ratio is not None and trained else told.boundary
     steps = len(timesteps) - _lists_its_end(scheduler) - begin
-    named = (other for name, other in getattr(pipe, "__dict__", {}).items() if name.endswith("_scheduler"))
-    others = tuple(weakref.ref(other) for other in named if can_be_watched(other) and other is not scheduler)
+    others = tuple(weakref.ref(other) for other in further if can_be_watched(other) and other is not scheduler)
     return replace(told, steps=steps, find=weakref.ref(scheduler), begin=begin, boundary=boundary, others=others)
 
 

@@ -16,6 +16,7 @@ from dbcache.adapters.calls import guidance_of
 from dbcache.adapters.models import parameters_of
 from dbcache.adapters.schedulers import Schedule
 from dbcache.adapters.tensors import named_arguments
+from dbcache.engine.entry import Arguments
 from dbcache.engine.installation import Installation
 from dbcache.engine.request import ModelCall
 from dbcache.engine.session import Session, callers_sessions
@@ -71,6 +72,8 @@ def scope(session: Session) -> Iterator[None]:
     try:
         for model in session.models:
             session.hooks.callback(hooks.attach(model, **_MODEL_HOOKS))
+        if session.entry is not None:
+            session.hooks.enter_context(session.entry.intercepted(functools.partial(_call_entry, session)))
         _watch(session, session.scheduler)
         yield
     except BaseException:
@@ -159,6 +162,9 @@ def _call_pipeline(method: Method, pipe: Any, args: Args, kwargs: Kwargs) -> Any
 
 def _call_model(method: Method, model: nn.Module, args: Args, kwargs: Kwargs) -> Any:
     sessions, arguments = _sessions_of(model), named_arguments(parameters_of(model), args, kwargs)
+    run = functools.partial(method, *args, **kwargs)
+    if sessions and (entry := sessions[0].entry) is not None:
+        return run() if entry.methods else _call_entry(sessions[0], arguments, run, model)
     timestep = schedulers.timestep_of(arguments)
     # The one whose timesteps this is a view of, or else the caller's own, or else one with no scheduler.
     owners = [
@@ -166,13 +172,29 @@ def _call_model(method: Method, model: nn.Module, args: Args, kwargs: Kwargs) ->
         *(each for each in callers_sessions() if each in sessions),
         *(each for each in reversed(sessions) if each.scheduler is None),
     ]
-    run = functools.partial(method, *args, **kwargs)
     if owners:
         _watch(owners[0], owners[0].scheduler)  # a pipeline may replace it as it runs
         return owners[0].on_model_call(ModelCall(model, arguments, timestep, _branch.get(), run))
     if sessions:
         sessions[-1].count_stray_call()
     return run()
+
+
+def _call_entry(session: Session, given: Arguments, run: Method, model: nn.Module | None = None) -> Any:
+    assert session.entry is not None
+    if session.is_in_call or session not in callers_sessions():
+        return run()
+    arguments = session.entry.view(given)
+    if arguments is None:
+        return run()
+    _watch(session, session.scheduler)
+    timestep = schedulers.timestep_of(arguments)
+    call = ModelCall(session.models[0] if model is None else model, arguments, timestep, _branch.get(), run)
+    session.is_in_call = True
+    try:
+        return session.on_model_call(call)
+    finally:
+        session.is_in_call = False
 
 
 def _name_branch(method: Method, model: nn.Module, args: Args, kwargs: Kwargs) -> Any:

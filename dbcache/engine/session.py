@@ -10,6 +10,7 @@ from torch import nn
 from dbcache.adapters.schedulers import Schedule
 from dbcache.adapters.timesteps import Position, TimestepReader
 from dbcache.engine.callers import Generator
+from dbcache.engine.entry import Entry
 from dbcache.engine.installation import Installation
 from dbcache.engine.request import Clock, ModelCall, Request
 from dbcache.stats import Stats, logger
@@ -51,6 +52,8 @@ class Session:
         self.thread: int | None = None  # of a standing session that serves one, and has no scheduler to tell it by
         self.generator: Generator | None = None  # that holds a scoped session's block
         self.calls_from_generator = False  # whether it calls the model itself, and does not just mark the steps
+        self.entry: Entry | None = None  # of a scoped session
+        self.is_in_call = False  # of the entry
         self.hooks = ExitStack()  # those that last no longer than the session
         self._model_was_called, self._stray_calls = False, 0
         self._unreported: Stats | None = None

@@ -1,9 +1,10 @@
 """A session on a scheduler that is like diffusers' own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
+from typing_extensions import Self
 
 from dbcache.adapters import schedulers
 from dbcache.adapters.schedulers import Schedule
@@ -33,12 +34,20 @@ class SchedulerSession(TimedSession):
         self.told = told
         self.watched: list[Any] = []  # the schedulers that a scoped session has hooked
         self._pipe = pipe
+        self._find_others: Callable[[], Sequence[Any]] = lambda: schedulers.further_schedulers(pipe)
         # Those of the latest request. A pipeline's present ones are left from its last call.
         self._timesteps: Any = None if pipe is None else getattr(find(), "timesteps", None)
         self._stepped = False  # whether the scheduler has stepped in this request
         self._first: Tensor | None = None  # a copy of the request's first timestep
         self._first_position = 0
         self._latest: tuple[Tensor, int | None] | None = None  # the latest call's timestep, and its version
+
+    @classmethod
+    def on_list(cls, installation: Installation, find: Callable[[], Sequence[Any]], told: Schedule) -> Self:
+        """With a scheduler for each of the model's outputs. The first one tells the steps."""
+        session = cls(installation, lambda: next(iter(find()), None), told)
+        session._find_others = lambda: find()[1:]
+        return session
 
     @property
     def scheduler(self) -> Any:
@@ -93,7 +102,7 @@ class SchedulerSession(TimedSession):
         self._first = None
         self._clock = None
         self._stepped = False
-        self.begin(schedulers.read_schedule(self.scheduler, position, self._pipe, self.told))
+        self.begin(schedulers.read_schedule(self.scheduler, position, self._pipe, self._find_others(), self.told))
         self._timesteps = getattr(self.scheduler, "timesteps", None)
         if self.request is not None:
             self._first_position = self.request.schedule.begin
