@@ -49,6 +49,13 @@ class ModelCall(NamedTuple):
     run: Method
 
 
+class OpenCall(NamedTuple):
+    """A call whose step and branch are known, and which has no output yet."""
+
+    call: Call
+    uncached: Reason | None  # why neither cache may skip or store it
+
+
 @dataclass
 class Clock:
     """Where a request is: its step, counted from 0 over those that run, and the model calls made there."""
@@ -122,36 +129,42 @@ class Request:
         return id(model) in self._experts
 
     def on_model_call(self, given: ModelCall) -> Any:
-        cache = self._cache
         if not self.is_expert(given.model):
             return self._on_controlnet_call(given)
+        return self.answer(self.open_call(given), given.run)
+
+    def open_call(self, given: ModelCall) -> OpenCall:
+        """The first half of an expert's call, for a host that must know whether it `skips` before it can run it."""
         expert = self._experts[id(given.model)]
         arguments = {name: value for name, value in given.arguments.items() if name not in expert.quirk.scratch}
         writes = expert.writes_cache(arguments)
         latent = latent_of(arguments)
         foreign = not writes and self._is_foreign(given.timestep, latent)
-        if cache is not None and self.clock.step == 0:
+        if self._cache is not None and self.clock.step == 0:
             check_latent(expert, latent)
         if not (writes or self.clock.calls or self.clock.stage or self.clock.writes):
             self._follow_expert(expert)
         call = self._identify(expert, given, arguments, writes=writes, foreign=foreign)
         self._answered = -1
-        if cache is None:
-            output = self._compute(call, given.run, self._off)
-        elif torch.is_grad_enabled():
-            output = self._compute(call, given.run, Reason.GRADIENTS)
-        elif writes:
-            output = self._compute(call, given.run, Reason.SIDE_EFFECT)
-        elif self.clock.calls.total() > MAX_BRANCHES:
-            if self.clock.step == 0:
+        return OpenCall(call, self._why_uncached(writes=writes, foreign=foreign))
+
+    def skips(self, opened: OpenCall) -> bool:
+        """Whether `answer` will do without the model."""
+        return opened.uncached is None and isinstance(self._cache, StepCache) and self._cache.skips(opened.call)
+
+    def answer(self, opened: OpenCall, run: Method) -> Any:
+        """The second half: the call's output. `run` gives the model's own."""
+        call = opened.call
+        cache = self._cache
+        if cache is None or opened.uncached is not None:
+            is_stuck = opened.uncached is Reason.TOO_MANY_CALLS and cache is not None and call.step == 0
+            if is_stuck:
                 self.note(_STUCK)
-            output = self._compute(call, given.run, Reason.TOO_MANY_CALLS)
-            if self.clock.step == 0 and self.skips_steps:  # the others would use up the budget
+            output = self._compute(call, run, opened.uncached or self._off)
+            if is_stuck and self.skips_steps:  # the others would use up the budget
                 self.stop_caching(Reason.TOO_MANY_CALLS)
-        elif foreign and isinstance(cache, BlockCache):
-            output = self._compute(call, given.run, Reason.NEW_BRANCH)
         else:
-            output = cache.on_model_call(call, given.run)
+            output = cache.on_model_call(call, run)
             held = cache.nbytes
             if self._payback is not None:
                 output = self._payback.correct(call, output, skipped=self.stats.decisions[-1].skipped)
@@ -231,6 +244,19 @@ class Request:
         if not isinstance(self._cache, StepCache) or torch.is_grad_enabled() or self.clock.calls.total() > MAX_BRANCHES:
             return given.run()
         return self._cache.on_controlnet_call(self._name(_CONTROLNET, given, given.arguments, False), given.run)
+
+    def _why_uncached(self, *, writes: bool, foreign: bool) -> Reason | None:
+        if self._cache is None:
+            return self._off
+        if torch.is_grad_enabled():
+            return Reason.GRADIENTS
+        if writes:
+            return Reason.SIDE_EFFECT
+        if self.clock.calls.total() > MAX_BRANCHES:
+            return Reason.TOO_MANY_CALLS
+        if foreign and isinstance(self._cache, BlockCache):
+            return Reason.NEW_BRANCH
+        return None
 
     def _is_foreign(self, timestep: Tensor | None, latent: Tensor | None) -> bool:
         if self._trail is None:

@@ -88,14 +88,17 @@ class StepCache:
             self._computed = ComputedStep(planner.next_computed(call.step), jumps, mix=self._profile.mix(call.step))
         self._computes_stage = self._computed is not None
 
+    def skips(self, call: Call) -> bool:
+        return not self._computes(call) and not call.is_new and call.key in self._outputs.stored
+
     def on_model_call(self, call: Call, run: Method) -> Any:
         expert = call.expert
-        stored = self._outputs.stored.get(call.key)
-        if not self._computes(call) and not call.is_new and stored is not None:
+        if self.skips(call):
             self._planner.charge(expert.size, call.stage, None)
             self._record(call, expert.name, Verdict(True, Reason.PLAN), 0, expert.size)
             return self._outputs.forecast(call)
 
+        stored = self._outputs.stored.get(call.key)
         reason = self._why_computed(call, is_new_shape=stored is not None and stored.signature != call.signature)
         self._unseen.discard(expert.name)
         self._controlnet.before_model_computes(call.arguments)
