@@ -1,6 +1,7 @@
 """Checkpoints with random weights, one for each further family of loop. They serve for mechanics."""
 
 import diffusers
+import tokenizers
 import torch
 import transformers
 
@@ -23,6 +24,56 @@ def gemma3():
         text_config=LANGUAGE, vision_config=vision | {"image_size": 8, "patch_size": 4}, mm_tokens_per_image=4
     )
     return build(transformers.Gemma3ForConditionalGeneration, config=config)
+
+
+def qwen_tokenizer():
+    """Each letter is a token, since the stacks cut a fixed number of tokens off their prompt templates."""
+    special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>"]
+    special += ["<|image_pad|>", "<|video_pad|>"]
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    vocabulary = {token: index for index, token in enumerate([*special, *letters])}
+    tokenizer = transformers.Qwen2Tokenizer(vocab=vocabulary, merges=[], extra_special_tokens=special[1:])
+    tokenizer.chat_template = "{% for message in messages %}{{ message.content }}{% endfor %}"
+    return tokenizer
+
+
+def qwen_processor(processor_class, video_processor_class, patch):
+    size = {"shortest_edge": (2 * patch) ** 2, "longest_edge": (4 * patch) ** 2}
+    return processor_class(
+        image_processor=transformers.Qwen2VLImageProcessor(patch_size=patch, size=size),
+        tokenizer=qwen_tokenizer(),
+        video_processor=video_processor_class(patch_size=patch),
+    )
+
+
+def vision_tokens(tokenizer):
+    tokens = {
+        "image_token_id": "<|image_pad|>",
+        "video_token_id": "<|video_pad|>",
+        "vision_start_token_id": "<|vision_start|>",
+        "vision_end_token_id": "<|vision_end|>",
+    }
+    return {name: tokenizer.convert_tokens_to_ids(token) for name, token in tokens.items()}
+
+
+def qwen_text_config(tokenizer):
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+    return LANGUAGE | {"vocab_size": len(tokenizer), "rope_parameters": rope}
+
+
+def qwen3_vl_config(tokenizer):
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": TEXT}
+    vision["deepstack_visual_indexes"] = [0]
+    return transformers.Qwen3VLConfig(
+        text_config=qwen_text_config(tokenizer), vision_config=vision, **vision_tokens(tokenizer)
+    )
+
+
+def qwen2_5_vl_config(tokenizer):
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": TEXT}
+    vision["fullatt_block_indexes"] = [0]
+    text = qwen_text_config(tokenizer) | {"num_attention_heads": TEXT // 8, "bos_token_id": 0, "eos_token_id": 0}
+    return transformers.Qwen2_5_VLConfig(text_config=text, vision_config=vision, **vision_tokens(tokenizer))
 
 
 def with_image_channels(expert):
@@ -93,3 +144,86 @@ def save_flux2_klein(folder):
     tokenizer = parts.tokenizer()
     tokenizer.chat_template = "{{ messages[-1].content }}"
     return save("Flux2KleinPipeline", folder, changes, text_encoder=encoder, tokenizer=tokenizer, vae=vae)
+
+
+def qwen_image_parts():
+    """The stacks assume the real widths of the latent, and of the rotary embedding's axes."""
+    tokenizer = qwen_tokenizer()
+    statistics = {"latents_mean": [0.0] * 16, "latents_std": [1.0] * 16}
+    return {
+        "scheduler": diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True, shift_terminal=0.02),
+        "tokenizer": tokenizer,
+        "text_encoder": build(transformers.Qwen2_5_VLForConditionalGeneration, config=qwen2_5_vl_config(tokenizer)),
+        "vae": build(diffusers.AutoencoderKLQwenImage, base_dim=2, dim_mult=[1] * 4, num_res_blocks=1, **statistics),
+        "transformer": build(
+            diffusers.QwenImageTransformer2DModel,
+            num_layers=4,
+            num_attention_heads=2,
+            attention_head_dim=16,
+            axes_dims_rope=(4, 6, 6),
+            joint_attention_dim=TEXT,
+        ),
+    }
+
+
+def save_qwen_image(folder):
+    diffusers.QwenImagePipeline(**qwen_image_parts()).save_pretrained(folder)
+    return folder
+
+
+def save_qwen_image_edit(folder):
+    """The model gets the picture's tokens behind the latent's."""
+    processor = qwen_processor(transformers.Qwen2_5_VLProcessor, transformers.Qwen2VLVideoProcessor, patch=14)
+    diffusers.QwenImageEditPipeline(**qwen_image_parts(), processor=processor).save_pretrained(folder)
+    return folder
+
+
+def save_z_image(folder):
+    """Its model takes a list of samples and 1 - sigma, and predicts -v."""
+    tokenizer = qwen_tokenizer()
+    diffusers.ZImagePipeline(
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
+        tokenizer=tokenizer,
+        text_encoder=language_model("Qwen3Model", vocab_size=len(tokenizer), num_hidden_layers=2),
+        vae=parts.model("AutoencoderKL", latent_channels=16),
+        transformer=build(
+            diffusers.ZImageTransformer2DModel,
+            dim=32,
+            n_layers=4,
+            n_refiner_layers=1,
+            n_heads=2,
+            n_kv_heads=2,
+            cap_feat_dim=TEXT,
+            axes_dims=[4, 6, 6],
+        ),
+    ).save_pretrained(folder)
+    return folder
+
+
+def save_hunyuan_video15(folder):
+    """The model gets a condition and a mask beside the latent's channels."""
+    tokenizer = qwen_tokenizer()
+    text = qwen2_5_vl_config(tokenizer).text_config
+    text.num_hidden_layers = 3  # the third last layer is read
+    text.layer_types = ["full_attention"] * 3
+    glyphs = transformers.T5Config(vocab_size=384, d_model=1472, d_kv=4, d_ff=8, num_layers=1, num_heads=1)
+    diffusers.HunyuanVideo15Pipeline(
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=5.0),
+        guider=diffusers.ClassifierFreeGuidance(6.0),
+        tokenizer=tokenizer,
+        tokenizer_2=transformers.ByT5Tokenizer(),
+        text_encoder=build(transformers.Qwen2_5_VLTextModel, config=text),
+        text_encoder_2=build(transformers.T5EncoderModel, config=glyphs),
+        vae=parts.model("AutoencoderKLHunyuanVideo15", latent_channels=32, block_out_channels=(64,) * 5),
+        transformer=build(
+            diffusers.HunyuanVideo15Transformer3DModel,
+            num_layers=4,
+            num_refiner_layers=1,
+            num_attention_heads=2,
+            attention_head_dim=16,
+            rope_axes_dim=(4, 6, 6),
+            text_embed_dim=TEXT,
+            task_type="t2v",
+        ),
+    ).save_pretrained(folder)
+    return folder

@@ -10,6 +10,7 @@ from dbcache.demo.vocabulary import TEXT_DIM, WORDS
 from subjects import flux_model
 from subjects.weights import build
 from tests.stacks import families
+from tests.stacks.sglang import minimax_h3
 
 T5 = {
     "vocab_size": 32,
@@ -101,4 +102,9 @@ MODELS = {
     "flux": ("FLUX.1-dev", save_flux),
     "flux2": ("FLUX.2-klein-4B", families.save_flux2_klein),
     "ltx2": ("LTX-2", save_ltx2),
+    "h3": ("MiniMax-H3", minimax_h3.save),
+    "qwen": ("Qwen-Image", families.save_qwen_image),
+    "qwen_edit": ("Qwen-Image-Edit", families.save_qwen_image_edit),
+    "z_image": ("Z-Image", families.save_z_image),
+    "hunyuan15": ("HunyuanVideo-1.5-Diffusers-480p_t2v", families.save_hunyuan_video15),
 }

@@ -16,6 +16,7 @@ import torch
 
 from dbcache.demo import PROMPTS
 
+ROOT = Path(__file__).parents[3]
 SITE = Path(__file__).parent / "site"
 PATIENCE = 500  # seconds
 # The latents of this clip have the size of the bundled model's frames.
@@ -72,7 +73,7 @@ def environment(folder, variables):
     (metadata / "entry_points.txt").write_text("[sglang.multimodal_gen.plugins]\nwitness = witness:register\n")
     return {
         **{name: text for name, text in os.environ.items() if not name.startswith(("DBCACHE_", "SGLANG_"))},
-        "PYTHONPATH": os.pathsep.join([str(SITE), str(folder)]),
+        "PYTHONPATH": os.pathsep.join([str(ROOT), str(SITE), str(folder)]),
         "WITNESS_FOLDER": str(folder),
         "OMP_NUM_THREADS": "1",
         "TORCHDYNAMO_DISABLE": "1",

@@ -1,9 +1,11 @@
 """An SGLang plugin for the tests. It feeds the trained models their prompts, and writes down what each request did."""
 
+import functools
 import inspect
 import os
 from pathlib import Path
 
+import narrow
 import torch
 
 from dbcache.demo.vocabulary import TEXT_DIM, TEXT_LENGTH, word_ids
@@ -11,8 +13,9 @@ from dbcache.demo.vocabulary import TEXT_DIM, TEXT_LENGTH, word_ids
 RUNTIME = "sglang.multimodal_gen.runtime."
 STAGE = RUNTIME + "pipelines_core.stages.denoising.DenoisingStage."
 LTX2_STAGE = RUNTIME + "pipelines_core.stages.model_specific_stages.ltx_2.denoising.LTX2DenoisingStage."
+H3_STAGE = RUNTIME + "pipelines_core.stages.model_specific_stages.minimax_h3.stages.denoising.MiniMaxH3DenoisingStage."
 TRAINED = ("WanTransformer3DModel", "FluxTransformer2DModel")
-BLOCK_LISTS = ("blocks", "transformer_blocks", "single_transformer_blocks")
+BLOCK_LISTS = ("blocks", "transformer_blocks", "single_transformer_blocks", "layers")
 
 blocks_run = torch.zeros((), dtype=torch.int64)
 graphs_run = torch.zeros((), dtype=torch.int64)
@@ -27,6 +30,11 @@ def register():
     for stage in STAGE, LTX2_STAGE:
         HookRegistry.register(stage + "_run_denoising_step", count_step, HookType.AROUND)
         HookRegistry.register(stage + "_finalize_denoising_loop", write, HookType.AFTER)
+    HookRegistry.register(H3_STAGE + "forward", begin, HookType.BEFORE)
+    HookRegistry.register(H3_STAGE + "_forward_dit", count_step, HookType.AROUND)
+    HookRegistry.register(H3_STAGE + "forward", write_h3, HookType.AFTER)
+    for name, widths in narrow.WIDTHS.items():
+        HookRegistry.register(name, functools.partial(build_narrow, widths), HookType.AROUND)
     # As on Blackwell, FLUX.2's blocks return their last addition undone.
     HookRegistry.register(RUNTIME + "models.dits.flux_2._defer_gated_residual", lambda *three: three, HookType.REPLACE)
     # The packed exchange is a Triton kernel. The plain one runs over gloo.
@@ -37,6 +45,10 @@ def register():
     HookRegistry.register(RUNTIME + "utils.torch_compile.build_torch_compile_kwargs", trace_only, HookType.AROUND)
     # Layerwise offloading expects these of a device.
     torch.cpu.current_device, torch.cpu.empty_cache = lambda: 0, lambda: None
+
+
+def build_narrow(widths, init, vae, **arguments):
+    narrow.with_widths(init, widths)(vae, **arguments)
 
 
 def trace_only(build, **given):
@@ -94,24 +106,37 @@ def begin(stage, batch, server_args):
         for name in BLOCK_LISTS:
             for block in getattr(model, name, ()):
                 block.register_forward_pre_hook(count_block)
-    record.update(noise=batch.latents.clone(), blocks=[], graphs=0, offloaded=0)
+    if not (is_ours(batch) and batch.extra.get("witnessed")):  # a second stage adds to the first one's record
+        noise = None if batch.latents is None else batch.latents.clone()
+        record.update(noise=noise, blocks=[], graphs=0, offloaded=0)
+    batch.extra["witnessed"] = True
 
 
 def count_block(block, args):
     blocks_run.add_(1)
 
 
-def count_step(run_step, *args):
-    blocks, graphs = int(blocks_run), int(graphs_run)
-    run_step(*args)
+def count_step(run_step, *args, **kwargs):
+    blocks = int(blocks_run)
+    graphs = int(graphs_run)
+    result = run_step(*args, **kwargs)
     record["blocks"].append(int(blocks_run) - blocks)
     record["graphs"] += int(graphs_run) - graphs
     # An offloaded weight is left as a placeholder of one value.
     matrices = (weight for model in watched for name, weight in model.named_parameters() if name.endswith("q.weight"))
     record["offloaded"] = max(record["offloaded"], sum(weight.numel() <= 1 for weight in matrices))
+    return result
 
 
 def write(_, stage, ctx, batch, server_args):
+    save(batch, ctx.get("audio_latents"))
+
+
+def write_h3(_, stage, batch, server_args):
+    save(batch, batch.audio_latents)
+
+
+def save(batch, audio):
     if is_ours(batch):
-        record.update(latents=batch.latents, audio=ctx.get("audio_latents"))
+        record.update(latents=batch.latents, audio=audio)
         torch.save(record, Path(os.environ["WITNESS_FOLDER"]) / f"rank{torch.distributed.get_rank()}.pt")
