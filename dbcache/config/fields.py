@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
 from dbcache.config.profile import Profile
 from dbcache.masks import parse_mask
@@ -28,6 +28,18 @@ def _number(value: Any) -> float | None:
     if isinstance(value, bool) or "_" in str(value):  # float() takes True for 1, and "0_1" too
         raise ValueError(value)
     return None if value is None else float(value)
+
+
+class _ReadOnly(dict[str, Any]):
+    """A dictionary that is as frozen as the config that holds it, and still pickles."""
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError("a DBCacheConfig is frozen: use config.replace(secondary=...)")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _ReadOnly, (dict(self),)
 
 
 _NUMBER = BeforeValidator(_number)
@@ -76,7 +88,7 @@ class RuleFields(BaseModel):
 class Fields(RuleFields):
     """Those, and the settings of the whole request."""
 
-    secondary: Mapping[str, Any] | None = None
+    secondary: Annotated[Mapping[str, Any], AfterValidator(_ReadOnly)] | None = None
     speedup: Speedup = None
     computed_steps: StepCount = None
     min_steps: Count = 0

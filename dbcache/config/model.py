@@ -5,13 +5,14 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import SerializationInfo, model_serializer, model_validator
+from pydantic import Field, SerializationInfo, model_serializer, model_validator
 from typing_extensions import Self
 
 from dbcache.config.fields import RULE, SECONDARY, Fields, Setting, Settings, unquote
 from dbcache.config.files import read_environment, read_file
 from dbcache.config.keys import read_keys
-from dbcache.config.rules import BUDGETS, FOR_THRESHOLD, MILD, STEP_CACHE, check_together, rule_of, threshold_settings
+from dbcache.config.merging import merged, without_secondary, without_step_cache
+from dbcache.config.rules import FOR_THRESHOLD, MILD, STEP_CACHE, Rule, check_together, rule_of, threshold_settings
 from dbcache.config.variables import switched_off, variable_for
 
 
@@ -24,6 +25,7 @@ class DBCacheConfig(Fields):
     The names that cache-dit, vLLM-Omni and TensorRT-LLM use are accepted too. See docs/settings.md.
     """
 
+    rule: Rule = Field(default=None, exclude=True, repr=False)  # the one that the settings have chosen
     _profile_path: str | None = None
 
     @classmethod
@@ -42,27 +44,26 @@ class DBCacheConfig(Fields):
         return cls.model_validate(settings)
 
     def replace(self, **changes: Any) -> Self:
-        """A changed copy. Asking for a speedup drops the threshold rule's settings, and the reverse."""
-        new, kept = read_keys(changes, fill_defaults=False), self._settings()
-        dropped = [name for name in kept if name.startswith(SECONDARY) and "secondary" in changes]
-        if (rule := rule_of(new)) in STEP_CACHE:
-            stays = ["warmup"] if self.has_budget and rule in BUDGETS else []
-            stays += ["min_steps"] if self.speedup and rule == "speedup" else []
-            dropped += [name for name in (*threshold_settings(kept), *STEP_CACHE, "min_steps") if name not in stays]
-        elif rule == "floor":
-            dropped += [*threshold_settings(kept), FOR_THRESHOLD, "payback"]
-        elif threshold_settings(new) or any(name in new and getattr(self, name) for name in STEP_CACHE):
-            dropped += [*STEP_CACHE, "min_steps", "profile", *(["warmup"] if self.skips_steps else [])]
-        return self.from_settings(Settings({name: kept[name] for name in kept if name not in dropped} | new))
+        """A changed copy. It replaces `secondary` whole, and even a `warmup` alone chooses the threshold rule."""
+        below = self._settings()
+        above = read_keys(changes, fill_defaults=False)
+        if "secondary" in changes:
+            below = without_secondary(below)
+        if threshold_settings(above) and rule_of(above) == "threshold":
+            below = without_step_cache(below)
+        return self.from_settings(merged(below, above))
+
+    def overridden(self, changes: "Mapping[str, Any] | DBCacheConfig") -> Self:
+        """A copy in which only what `changes` names, or was given there, differs."""
+        if isinstance(changes, DBCacheConfig):
+            return self.from_settings(merged(self._settings(), changes._settings()))
+        clears_secondary = "secondary" in changes and changes["secondary"] is None
+        below = without_secondary(self._settings()) if clears_secondary else self._settings()
+        return self.from_settings(merged(below, read_keys(changes, fill_defaults=False)))
 
     def for_expert(self, index: int) -> Self:
         """The settings of one expert: all but the first have `secondary` applied."""
         return self.model_copy(update={**self.secondary, "secondary": None}) if index and self.secondary else self
-
-    @property
-    def rule(self) -> str | None:
-        """The one that was chosen, as `rule_of` names it. The mild default is None, and gives way to any other."""
-        return rule_of(self._settings())
 
     @property
     def skips_steps(self) -> bool:
@@ -107,7 +108,7 @@ class DBCacheConfig(Fields):
     def _settings(self) -> Settings:
         values = {name: value for name, value in self if name in self.model_fields_set - {"secondary"}}
         values |= {SECONDARY + name: value for name, value in (self.secondary or {}).items()}
-        values |= {} if self.skips_steps else {FOR_THRESHOLD: True}
+        values |= {FOR_THRESHOLD: True} if self.rule == "threshold" else {}
         given = values | {"profile": self._profile_path}
         return Settings((name, Setting(value, name, given[name])) for name, value in values.items())
 
@@ -118,15 +119,15 @@ class DBCacheConfig(Fields):
             return data
         settings = data if isinstance(data, Settings) else read_keys(data)
         check_together(settings)
-        config = build(_nest({name: setting.value for name, setting in settings.items() if name != FOR_THRESHOLD}))
-        if rule_of(settings) in (None, "floor"):  # past `model_fields_set`, since nobody gave these
-            implied = {"speedup": config.profile.floor.speedup} if config.profile and config.profile.floor else MILD
-            config.model_fields_set.difference_update(STEP_CACHE)
-            config.__dict__.update({name: implied[name] for name in implied.keys() - config.model_fields_set})
+        given = _nest({name: setting.value for name, setting in settings.items() if name != FOR_THRESHOLD})
+        rule = rule_of(settings)
+        if rule in (None, "floor"):
+            given = {name: value for name, value in given.items() if name not in STEP_CACHE}  # those given as none
+        implied = _implied_by(rule, given)
+        config = build(implied | given)
+        config.model_fields_set.difference_update(implied.keys() - given.keys())
         if config.profile is not None and isinstance(path := settings["profile"].given, str | os.PathLike):
             config._profile_path = unquote(os.fspath(path))
-        if config.secondary:
-            config.__dict__["secondary"] = _ReadOnly(config.secondary)
         return config
 
     @model_serializer(mode="wrap")
@@ -154,40 +155,24 @@ def given_config(config: DBCacheConfig | Mapping[str, Any] | None, settings: Map
     if config is None:
         return DBCacheConfig(**settings) if settings else DBCacheConfig.from_env()
     config = DBCacheConfig.model_validate(config)
-    return overridden(config, settings) if settings else config
+    return config.overridden(settings) if settings else config
 
 
 def unless_switched_off(config: DBCacheConfig) -> DBCacheConfig:
     return config.replace(enabled=False) if config.enabled and switched_off() else config
 
 
-def overridden(config: DBCacheConfig, changes: Mapping[str, Any]) -> DBCacheConfig:
-    """As `replace`, but only what is named changes: within `secondary` too, and a `warmup` beside a budget."""
-    new = read_keys(changes, fill_defaults=False)
-    if config.has_budget and config.rule and threshold_settings(new) == ["warmup"] and not new.keys() & STEP_CACHE:
-        changes = {**{name: getattr(config, name) for name in BUDGETS if getattr(config, name)}, **changes}
-    if config.secondary and changes.get("secondary") is not None:
-        named = _nest({name: setting.value for name, setting in new.items()}).get("secondary", {})
-        changes = {**changes, "secondary": {**config.secondary, **named}}
-    return config.replace(**changes)
+def _implied_by(rule: Rule, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The values that follow from the rule, though nobody gave them."""
+    if rule == "floor":
+        return {"rule": rule, "speedup": given["profile"].floor.speedup}
+    return {"rule": rule, **(MILD if rule is None else {})}
 
 
 def plain_values(config: DBCacheConfig) -> dict[str, Any]:
     """The settings that apply, ready for JSON. A profile is named, not spelled out."""
     profile = config.profile and (config._profile_path or repr(config.profile))
     return config.model_dump(mode="json", exclude={"profile"}) | {"speedup": config.speedup, "profile": profile}
-
-
-class _ReadOnly(dict[str, Any]):
-    """A dictionary that is as frozen as the config that holds it, and still pickles."""
-
-    def _refuse(self, *args: Any, **kwargs: Any) -> Any:
-        raise TypeError("a DBCacheConfig is frozen: use config.replace(secondary=...)")
-
-    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _ReadOnly, (dict(self),)
 
 
 def _nest(flat: dict[str, Any]) -> dict[str, Any]:

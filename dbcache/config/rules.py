@@ -1,19 +1,25 @@
 """Which rule some settings choose, and whether they fit together."""
 
+from typing import Final, Literal
+
 from dbcache.config.fields import RULE, SECONDARY, Settings
 
-BUDGETS = ("speedup", "computed_steps")  # under either, dbcache plans the steps
-STEP_CACHE = (*BUDGETS, "plan")  # each asks for whole steps to be skipped, in place of the threshold rule
+StepRule = Literal["speedup", "computed_steps", "plan"]
+# "floor" is for a profile that holds one, with no speedup beside it. None is the mild default.
+Rule = StepRule | Literal["threshold", "floor"] | None
+
+BUDGETS: Final = ("speedup", "computed_steps")  # under either, dbcache plans the steps
+STEP_CACHE: Final[tuple[StepRule, ...]] = ("speedup", "computed_steps", "plan")  # each skips whole steps
 MILD = {"speedup": 2.0, "min_steps": 12}  # where no rule is chosen. Distilled models take fewer steps, and run in full
 # Among the settings, it says that they are meant for the threshold rule, though they may name none of its fields.
 FOR_THRESHOLD = "cache_type"
 
 
-def rule_of(settings: Settings) -> str | None:
-    """One of `STEP_CACHE`, "threshold", or "floor" for a profile that holds one. None for the mild default."""
+def rule_of(settings: Settings) -> Rule:
     values = {name: setting.value for name, setting in settings.items()}
-    if chosen := [name for name in STEP_CACHE if values.get(name)]:
-        return chosen[0]
+    for rule in STEP_CACHE:
+        if values.get(rule):
+            return rule
     if any(name.removeprefix(SECONDARY) in (*RULE, "payback", FOR_THRESHOLD) for name in values):
         return "threshold"
     return "floor" if values.get("profile") and values["profile"].floor else None
@@ -29,7 +35,8 @@ def threshold_settings(settings: Settings) -> list[str]:
 
 
 def check_together(settings: Settings) -> None:
-    values, rule = {name: setting.value for name, setting in settings.items()}, rule_of(settings)
+    values = {name: setting.value for name, setting in settings.items()}
+    rule = rule_of(settings)
     clashes = [name for name in STEP_CACHE if values.get(name) and name != rule]
     clashes += [name for name in threshold_settings(settings) if not (name == "warmup" and rule in BUDGETS)]
     if rule in STEP_CACHE and clashes:

@@ -11,7 +11,7 @@ from dbcache import hooks
 from dbcache.adapters.schedulers import Schedule
 from dbcache.adapters.timesteps import TimestepReader
 from dbcache.config import DBCacheConfig
-from dbcache.config.model import overridden, plain_values, unless_switched_off
+from dbcache.config.model import plain_values, unless_switched_off
 from dbcache.engine.request import Request
 from dbcache.engine.target import Target
 from dbcache.stats import Stats
@@ -41,7 +41,7 @@ class Installation:
         config = self.config
         for installation, changes in _overrides.get():
             if installation is self:
-                config = overridden(config, changes)
+                config = config.overridden(changes)
         return unless_switched_off(config)
 
     def stats_of_caller(self) -> Stats:

@@ -10,7 +10,6 @@ from typing import Any
 
 from dbcache.config import DBCacheConfig
 from dbcache.config.fields import unquote
-from dbcache.config.model import overridden
 from dbcache.config.variables import OURS
 from dbcache.integrations.service import Service as Service
 
@@ -25,22 +24,6 @@ def own_variables() -> dict[str, str]:
 def own_config() -> DBCacheConfig:
     """What the DBCACHE_ variables and the DBCACHE_CONFIG file say, without any stack's variables."""
     return DBCacheConfig.from_env(own_variables())
-
-
-def lay_over(below: DBCacheConfig, above: DBCacheConfig) -> DBCacheConfig:
-    """`below`, but for what was given in `above`. A speedup drops the threshold rule's settings, and the reverse."""
-    if above.skips_steps and above.rule:
-        shared = {
-            "payback",
-            "enabled",
-            "profile",
-            *(["warmup"] if below.has_budget and above.has_budget else []),
-            *(["min_steps"] if below.speedup and above.speedup else []),
-        }
-        inherited = shared & (below.model_fields_set - above.model_fields_set)
-        return overridden(above, {name: getattr(below, name) for name in inherited})
-    merged = overridden(below, {name: getattr(above, name) for name in above.model_fields_set})
-    return merged if above.skips_steps else as_cache_dit(merged)
 
 
 def as_cache_dit(config: DBCacheConfig) -> DBCacheConfig:

@@ -11,7 +11,6 @@ from dbcache import DBCacheConfig, enable_cache
 from dbcache.forecast.path import Path
 from dbcache.forecast.plan import best_plan
 from dbcache.forecast.prior import Prior
-from dbcache.integrations.common import lay_over
 from subjects import published
 from subjects.builders import flux, generate, wan_t2v
 from tests.support import blocks_run
@@ -79,7 +78,7 @@ def test_computed_steps_takes_the_place_of_a_speedup():
     assert DBCacheConfig(computed_steps=9).replace(threshold=0.1) == DBCacheConfig(threshold=0.1)
     assert DBCacheConfig(computed_steps=9).replace(computed_steps=None) == DBCacheConfig()
     assert DBCacheConfig().replace(computed_steps=9) == DBCacheConfig(fn=2).replace(computed_steps=9)
-    assert lay_over(DBCacheConfig(speedup=3), DBCacheConfig(computed_steps=9)) == DBCacheConfig(computed_steps=9)
+    assert DBCacheConfig(speedup=3).overridden(DBCacheConfig(computed_steps=9)) == DBCacheConfig(computed_steps=9)
     for other in {"speedup": 2}, {"plan": "10"}, {"threshold": 0.1}, {"min_steps": 4}:
         pytest.raises(ValueError, DBCacheConfig, computed_steps=9, **other).match("cannot be combined|limits a speedup")
     for wrong in 0, -1, 2.5, "many", True:

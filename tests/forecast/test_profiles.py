@@ -9,7 +9,6 @@ import torch
 
 from dbcache import DBCacheConfig, Profile, calibrate, enable_cache
 from dbcache.config.findings import Held, Tuning
-from dbcache.integrations.common import lay_over
 from subjects import flux_model
 from subjects.builders import flux, generate, wan_t2v
 from subjects.pretrained import psnr
@@ -89,7 +88,7 @@ def test_a_profile_with_a_floor_stands_alone_and_falls_back_to_the_mild_default(
     assert config.speedup == 3 and config != DBCacheConfig(profile=path, speedup=3)
     assert config == DBCacheConfig.from_env() == DBCacheConfig.from_env(config.to_env()) == eval(config.to_python())
     assert config == DBCacheConfig.model_validate(config.model_dump()) == config.replace(enabled=True)
-    assert config == DBCacheConfig(threshold=0.1).replace(profile=path) == lay_over(DBCacheConfig(fn=2), config)
+    assert config == DBCacheConfig(threshold=0.1).replace(profile=path) == DBCacheConfig(fn=2).overridden(config)
     assert config.replace(profile=None) == DBCacheConfig() and config.replace(speedup=4).speedup == 4
     assert config.replace(threshold=0.1) == DBCacheConfig(threshold=0.1)
 

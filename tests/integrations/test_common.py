@@ -35,7 +35,7 @@ def test_only_our_own_variables_count(monkeypatch):
     ],
 )
 def test_laying_settings_over_others(below, above, expected):
-    assert common.lay_over(DBCacheConfig(**below), DBCacheConfig(**above)) == DBCacheConfig(**expected)
+    assert DBCacheConfig(**below).overridden(DBCacheConfig(**above)) == DBCacheConfig(**expected)
 
 
 def test_moved_internals_give_one_error_that_names_the_tested_versions():
@@ -52,8 +52,8 @@ def test_a_profile_that_could_not_be_written_is_refused_before_any_work(monkeypa
 
 def test_a_warmup_and_a_speedup_keep_each_other():
     server = DBCacheConfig(speedup=3, warmup=2)
-    assert common.lay_over(server, DBCacheConfig(warmup=5)) == DBCacheConfig(speedup=3, warmup=5)
-    assert common.lay_over(server, DBCacheConfig(speedup=2)) == DBCacheConfig(speedup=2, warmup=2)
+    assert server.overridden(DBCacheConfig(warmup=5)) == DBCacheConfig(speedup=3, warmup=5)
+    assert server.overridden(DBCacheConfig(speedup=2)) == DBCacheConfig(speedup=2, warmup=2)
 
 
 @torch.no_grad()

@@ -52,7 +52,7 @@ class Plugin:
             raise ValueError(f"{_LIMITED} Or remove --use-fsdp-inference")
         pipeline = build_pipeline(server_args)
         theirs = {name: text for name, text in os.environ.items() if name.startswith("SGLANG_CACHE_DIT_")}
-        config = common.lay_over(common.as_cache_dit(DBCacheConfig.from_env(theirs)), self._own)
+        config = common.as_cache_dit(DBCacheConfig.from_env(theirs)).overridden(self._own)
         served = [each for each in map(denoiser_in, pipeline.stages) if each and stages.takes_shared_loop(type(each))]
         if not served and server_args.disagg_role in ("monolithic", "denoiser") and not server_args.stage_deployment:
             name = type(pipeline).__name__

@@ -40,7 +40,7 @@ class CachedForward:
             return [output for one in batch.requests for output in self(dataclasses.replace(batch, requests=[one]))]
         if asked[0].get("profile") is not None:  # a client must not name files on the server
             raise ValueError("dbcache: a request cannot give a profile. Set DBCACHE_PROFILE on the server")
-        config = common.lay_over(self._config, DBCacheConfig.model_validate(asked[0]))
+        config = self._config.overridden(DBCacheConfig.model_validate(asked[0]))
         self._enable(config)
         params = batch.sampling_params_list[0]
         self._guidance = params.guidance_scale_provided and params.guidance_scale

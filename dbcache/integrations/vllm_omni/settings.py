@@ -25,7 +25,7 @@ def read_settings(cache_config: Any) -> DBCacheConfig:
     given = dict(vars(cache_config))
     extra, defaults = given.pop("_extra_params"), vars(type(cache_config)())
     changed = {name: value for name, value in given.items() if value != defaults[name]}
-    return common.lay_over(DBCacheConfig.model_validate(changed | extra), common.own_config())
+    return DBCacheConfig.model_validate(changed | extra).overridden(common.own_config())
 
 
 def fit_to_experts(config: DBCacheConfig, steps: Sequence[int]) -> dict[str, Any]:
