@@ -54,6 +54,7 @@ Limit = Annotated[int | None, Field(ge=0, description="a whole number, 0 or more
 Threshold = Annotated[float, Field(ge=0, description="a finite number, 0 or more"), _NUMBER]
 Speedup = Annotated[float | None, Field(ge=1, description="a finite number, 1 or more, or none"), _NUMBER]
 StepCount = Annotated[int | None, Field(ge=1, description="a whole number, 1 or more, or none"), _NUMBER]
+Share = Annotated[float, Field(ge=0, le=1, description="a share from 0 to 1, such as 0.02 for 2%"), _NUMBER]
 Switch = Annotated[bool, Field(description="true or false (also yes/no, on/off, 1/0)")]
 Mask = Annotated[Annotated[str, BeforeValidator(parse_mask)] | None, Field(description=_MASKS)]
 Policy = Annotated[Literal["dynamic", "static"], Field(description="dynamic or static"), _LOWER]
@@ -95,6 +96,7 @@ class Fields(RuleFields):
     plan: Mask = None
     profile: Saved = None
     payback: Switch = False
+    audit: Share = 0.0
     enabled: Annotated[Switch, Peers(sglang="ENABLED")] = True
 
 

@@ -134,7 +134,7 @@ class DBCacheConfig(Fields):
     def _dump(self, dump: Callable[[Self], dict[str, Any]], info: SerializationInfo) -> dict[str, Any]:
         """Beside a speedup the threshold rule's defaults mean nothing, and would not load again."""
         unused = [name for name in RULE if self.skips_steps and not (name == "warmup" and self.forced_steps)]
-        unused += [name for name in ("plan", "computed_steps", "min_steps") if not getattr(self, name)]
+        unused += [name for name in ("plan", "computed_steps", "min_steps", "audit") if not getattr(self, name)]
         values = dump(self)
         if (info.exclude_defaults or info.exclude_unset) and (self.rule or not self.min_steps):
             name = next((name for name in STEP_CACHE if getattr(self, name)), "threshold")

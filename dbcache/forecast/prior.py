@@ -1,6 +1,7 @@
 """How v is assumed to move along a path, where nothing has been measured: a Gaussian process."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,21 +13,40 @@ Gap = tuple[int, int]  # two computed steps with none between them. Its move is 
 SMALL_LATENT, LARGE_LATENT = 9 * 32 * 32, 16 * 128 * 128  # in values: the bundled model's, and FLUX's at 1024 x 1024
 
 
+class Clock(NamedTuple):
+    """The few numbers that decide where a plan puts its steps. A profile has measured ones."""
+
+    onset: float  # the share of signal at which the layout begins to settle
+    growth: float  # the power of the signal by which an early error grows
+    detail: float  # the weight of a late error, which blurs the picture, beside that of a grown one
+    tail: float  # the sigma below which the clock stops speeding up
+
+
+def default_clock(size: int) -> Clock:
+    """A larger latent shows its layout through more noise, and so settles it sooner."""
+    c = constants.CONSTANTS
+    large = float(np.interp(np.log(max(size, 1)), np.log([SMALL_LATENT, LARGE_LATENT]), [0, 1]))
+    return Clock(
+        onset=c.small_onset ** (1 - large) * c.large_onset**large,
+        growth=c.small_growth ** (1 - large) * c.large_growth**large,
+        detail=(1 + c.large_detail) ** (large**2) - 1,  # it rises late, or plans would not get earlier with size
+        tail=c.tail,
+    )
+
+
 class Prior:
     """The coefficients that a forecaster asks for. A profile adds a measured shift to what they give."""
 
-    def __init__(self, path: Path, size: int = LARGE_LATENT) -> None:
-        """A larger latent shows its layout through more noise, and so settles it sooner."""
+    def __init__(self, path: Path, size: int = LARGE_LATENT, clock: Clock | None = None) -> None:
+        clock = clock or default_clock(size)
         self.path = path
         self.size = size
         self.constants = c = constants.CONSTANTS
-        large = float(np.interp(np.log(max(size, 1)), np.log([SMALL_LATENT, LARGE_LATENT]), [0, 1]))
-        self.onset = c.small_onset ** (1 - large) * c.large_onset**large
-        self.onset *= c.clipped_onset if path.clips else 1
-        self.growth = c.small_growth ** (1 - large) * c.large_growth**large
-        self.detail = (1 + c.large_detail) ** (large**2) - 1  # it rises late, or plans would not get earlier with size
+        self.onset = clock.onset * (c.clipped_onset if path.clips else 1)
+        self.growth = clock.growth
+        self.detail = clock.detail
         # (1) The clock. Each step adds a little, since a schedule's authors put steps where their model needs them.
-        by_noise = np.log((1 - path.sigma + self.onset) / (path.sigma + c.tail))
+        by_noise = np.log((1 - path.sigma + self.onset) / (path.sigma + clock.tail))
         self.tau: Array = by_noise + np.linspace(0, c.by_steps, len(path.sigma))
 
     def forecast(self, gaps: Sequence[Gap], steps: Sequence[int], origin: int) -> Array:
