@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import torch.distributed as dist
@@ -35,7 +35,7 @@ def enable_cache(
     config: DBCacheConfig | Mapping[str, Any] | None = None,
     *,
     scheduler: Any = None,
-    steps: int | None = None,
+    steps: int | Sequence[int] | None = None,
     calls_per_step: int = 1,
     blocks: Any = None,
     each_list: bool = False,
@@ -53,7 +53,8 @@ def enable_cache(
     Args:
         config: A config or a dictionary of settings. With none, and no `settings`, the environment gives them.
         scheduler: For a bare model, your loop's scheduler: any object that has `sigmas`.
-        steps: For a bare model whose loop you cannot touch: count its calls, `calls_per_step` to a step.
+        steps: For a bare model whose loop you cannot touch: count its calls, `calls_per_step` to a step. For
+            two experts it may be a pair, with the steps of each.
         blocks: The model's blocks, where dbcache cannot find them: modules, their names, or lists of either.
         each_list: Under the threshold rule, give each list of blocks a probe and a decision of its own.
         group: Where you shard the model yourself, the process group over which you split the tokens, or a list of
@@ -188,6 +189,9 @@ def _standing_session(
             raise ValueError(
                 "steps= is for a bare model with no scheduler: a scheduler tells the steps, so leave it out"
             )
+        if isinstance(steps, list | tuple):
+            told = replace(told, first_expert_steps=_first_of_pair(steps))
+            steps = sum(steps)
         told = replace(told, steps=_count("steps", steps))
         return partial(CountedSession, told=told, calls_per_step=_count("calls_per_step", calls_per_step))
     if calls_per_step != 1:
@@ -219,6 +223,12 @@ def _told(boundary: Any, guidance: Any = None) -> Schedule:
         boundary = float(boundary)
     scales = {} if guidance is None or isinstance(guidance, bool) else {"guidance_scale": float(guidance)}
     return Schedule(0, boundary=boundary, guidance=scales, guided=guidance is True or (guidance or 1) > 1)
+
+
+def _first_of_pair(steps: Sequence[Any]) -> int:
+    if len(steps) != 2 or not all(isinstance(each, Integral) and int(each) >= 0 for each in steps):
+        raise ValueError(f"steps is {steps!r}, but must be a whole number, or one for each of two experts")
+    return int(steps[0])
 
 
 def _count(name: str, value: Any) -> int:

@@ -23,6 +23,7 @@ class Schedule:
     find: Callable[[], Any] = lambda: None  # the scheduler, held weakly: an abandoned request ends when that is dropped
     begin: int = 0  # where the first step lies in the scheduler's timesteps
     boundary: float | None = None  # the timestep or the sigma below which the second expert takes over
+    first_expert_steps: int | None = None  # where the caller has counted them
     guidance: Mapping[str, float] = field(default_factory=dict)  # the scales that the caller named
     guided: bool = False  # whether the caller said that there are guidance branches
     sigmas: tuple[Array, ...] = ()  # for each of the model's outputs, where the caller gave them
@@ -46,7 +47,9 @@ class Schedule:
         return [replace(self, find=find) for find, count in counts.items() if count == len(self.scheduler.timesteps)]
 
     def switch(self) -> int | None:
-        """The second expert's first step, if a boundary tells."""
+        """The second expert's first step, if the caller's count or a boundary tells."""
+        if self.first_expert_steps is not None:
+            return self.first_expert_steps
         if self.boundary is None or not (self.sigmas or self.scheduler is not None):
             return None
         if self.sigmas:

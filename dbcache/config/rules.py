@@ -37,7 +37,7 @@ def threshold_settings(settings: Settings) -> list[str]:
 def check_together(settings: Settings) -> None:
     values = {name: setting.value for name, setting in settings.items()}
     rule = rule_of(settings)
-    clashes = [name for name in STEP_CACHE if values.get(name) and name != rule]
+    clashes: list[str] = [name for name in STEP_CACHE if values.get(name) and name != rule]
     clashes += [name for name in threshold_settings(settings) if not (name == "warmup" and rule in BUDGETS)]
     if rule in STEP_CACHE and clashes:
         raise ValueError(

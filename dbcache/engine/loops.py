@@ -40,6 +40,7 @@ class LoopReader:
         self._note = note
         self._seen: dict[int, Timestep] | None = None  # by step, where nothing else tells the sigmas
         self._switch = schedule.switch()
+        self._has_switched = False
         self._awaits_scheduler = schedule.scheduler is not None  # which a loop may read, but never step
         self._is_given = loop is not None
         self._first_calls = 0
@@ -47,10 +48,10 @@ class LoopReader:
         self.loop = loop or Loop(
             paths=(Path.shifted(schedule.steps),),
             order=schedule.order,
-            expects_switch=schedule.boundary is None,
+            expects_switch=schedule.boundary is None and self._switch is None,
             guided=schedule.guided,
             guidance=schedule.guidance,
-        )
+        ).with_switch(self._switch)
         if schedule.sigmas:
             self._set_paths([Path.euler(each) for each in schedule.sigmas])
         elif schedule.scheduler is not None:
@@ -87,9 +88,10 @@ class LoopReader:
             self.loop = replace(self.loop, size=size, guided=self.loop.guided or in_one_batch)
 
     def expert_changes(self, step: int) -> None:
-        if self.loop.path.switch is None or (self._seen is not None and self._switch is None):
+        if self.loop.path.switch is None or (self._seen is not None and not self._has_switched):
             self._switch = step
             self.loop = self.loop.with_switch(step)
+        self._has_switched = True
 
     def cannot_follow(self, problem: str) -> None:
         if self.loop.problem is None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from dbcache.adapters.distributed import SyncGroup
 from dbcache.adapters.experts import Call
 from dbcache.adapters.tensors import fill, latent_of, tensors_of
+from dbcache.forecast.batch import Batch
 from dbcache.forecast.first_step import FirstStep
 from dbcache.forecast.forecaster import BranchKey
 from dbcache.forecast.path import Path
@@ -67,6 +68,10 @@ class Outputs:
         return next((stream.path for stream in self._streams.values()), self._loop.path)
 
     @property
+    def batch(self) -> Batch:
+        return next((stream.forecaster.batch for stream in self._streams.values()), Batch())
+
+    @property
     def nbytes(self) -> int:
         held = [tensor for each in self.stored.values() for tensor in tensors_of(each.template) if not tensor.is_meta]
         histories = [each for stream in self._streams.values() for each in stream.forecaster.histories.values()]
@@ -97,16 +102,31 @@ class Outputs:
         for (index, _), stream in self._streams.items():
             stream.after_first_step(next_computed, () if index else mix)
 
-    def forecast(self, call: Call, template: Any = None) -> Any:
-        """The output of a skipped call. A `template` gives what is no stream, in place of the stored one."""
+    def forecast(self, call: Call) -> Any:
+        """The output of a skipped call."""
         stored = self.stored[call.key]
-        tensors = tensors_of(stored.template if template is None else template)
-        given = list(tensors)
+        kept = tensors_of(stored.template)
+        tensors = list(kept)
         for stream, layout in self._streams_of(call, stored.layouts):
             layout.write(tensors, stream.forecast(call, layout.latent(call.arguments)))
-        if template is None:  # the loop may write to what it gets
-            tensors = [new.clone() if new is old else new for new, old in zip(tensors, given, strict=True)]
-        return fill(stored.template, tensors)
+        # The loop may write to what it gets.
+        return fill(
+            stored.template, [new.clone() if new is old else new for new, old in zip(tensors, kept, strict=True)]
+        )
+
+    def blend(self, call: Call, output: Any, share: Tensor) -> Any:
+        """The block cache's `output`, moved towards the forecast by a `share` for each sample."""
+        tensors = tensors_of(output)
+        for stream, layout in self._streams_of(call, self.stored[call.key].layouts):
+            forecast = stream.forecast(call, layout.latent(call.arguments))
+            weight = stream.forecaster.batch.for_rows(share, forecast)
+            layout.write(tensors, layout.output(tensors).to(forecast.dtype).lerp(forecast, weight.to(forecast)))
+        return fill(output, tensors)
+
+    def rows_of(self, call: Call, output: Any) -> Tensor | None:
+        """The first stream of an output, with a row for each sample and branch."""
+        tensors = tensors_of(output)
+        return next((layout.output(tensors) for layout in self._layouts_of(call, tensors)), None)
 
     def learn(self, call: Call, output: Any, step: ComputedStep | None) -> Any:
         """From a computed call. Returns its output with the payback. Where none is due, that is `output` itself."""

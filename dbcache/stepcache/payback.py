@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dbcache.adapters.distributed import SyncGroup, local
+from dbcache.adapters.distributed import SyncGroup
 from dbcache.adapters.experts import Call
-from dbcache.adapters.tensors import fill, tensors_of
+from dbcache.forecast.batch import Batch
 from dbcache.forecast.sketch import Sketcher
 from dbcache.stats import Note
 from dbcache.stepcache.loop import Loop
@@ -54,16 +54,16 @@ class Payback:
         """Takes the block cache's output."""
         if not self._is_on:
             return output
-        tensors = tensors_of(output)
         if self._share is None:
-            self._share = self._head.share(tensors[0], skipped=skipped, jumps=self._jumps)
+            rows = self.outputs.rows_of(call, output)
+            if rows is None:
+                return output
+            self._share = self._head.share(rows, self.outputs.batch, skipped=skipped, jumps=self._jumps)
             computes = self._jumps or not skipped
             self._computed = ComputedStep(call.step + 1, self._jumps, self._share) if computes else None
         if self._computed is not None or call.is_new or call.key not in self.outputs.stored:
             return self.outputs.learn(call, output, self._computed)
-        forecasts = tensors_of(self.outputs.forecast(call, template=output))
-        pairs = zip(tensors, forecasts, strict=True)
-        return fill(output, [own if new is own else own.lerp(new, self._share.to(own)) for own, new in pairs])
+        return self.outputs.blend(call, output, self._share)
 
 
 class Head:
@@ -80,24 +80,30 @@ class Head:
         self._computed: Tensor | float = 0  # the energy of the change at the last computed step
         self._skipped: Tensor | float = 0  # and at skipped ones
 
-    def share(self, output: Tensor, *, skipped: bool, jumps: bool) -> Tensor:
-        """The forecast's, from each step's first output. It is one number for the batch, as the rule's decision is."""
-        rows = local(output).reshape(1, -1)
+    def share(self, rows: Tensor, batch: Batch, *, skipped: bool, jumps: bool) -> Tensor:
+        """The forecast's, for each sample, from each step's first output."""
         if self._sketch is None or jumps:
             self._sketch = Sketcher(rows.shape[1], rows.device)
             self._output = None
-        sketch = self._sketch(rows)[0]
+            self._drift = 0
+        sketch = self._sketch(rows)
         change = sketch - (sketch if self._output is None else self._output)
         self._output = sketch
         if skipped:
-            self._skipped = self._ranks.of_first_branch(change.square().sum()).clamp(min=self._skipped)
+            self._skipped = self._energy(change, batch).clamp(min=self._skipped)
             self._drift = change
         elif not jumps:
             change = change - self._drift  # what the head alone would have done is no news
-            self._computed = self._ranks.of_first_branch(change.square().sum())
+            self._computed = self._energy(change, batch)
             self._drift = 0
         low, high = BLOCKS_MATTER
-        ratio = (sketch.new_zeros(()) + self._computed) / self._skipped
+        ratio = (sketch.new_zeros(1, 1) + self._computed) / self._skipped
         if not skipped:
             self._skipped = self._skipped / 4
         return torch.clamp(((ratio - low) / (high - low)).nan_to_num(1), 0, 1)
+
+    def _energy(self, change: Tensor, batch: Batch) -> Tensor:
+        of_rows = change.square().sum(1, keepdim=True)
+        if len(of_rows) % batch.samples:  # the batch has changed, and not by guidance
+            return self._ranks.of_first_branch(of_rows.sum(0, keepdim=True))
+        return self._ranks.of_first_branch(batch.by_branch(of_rows).sum(0))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dbcache.adapters.distributed import SyncGroup
 from dbcache.forecast.sketch import WIDTH
+from dbcache.stepcache.layout import MOST_SAMPLES
 from dbcache.stepcache.stream import Sketches
 
 MOST_STREAMS = 4  # whose sketches are exchanged
@@ -63,6 +64,8 @@ class Ranks:
         parts = [members[rank] for rank in _token_ranks(own, members)] or [own]
         self.shards = sum(part.size for part in parts) / own.size
         self._sharing = [part.guidance for part in parts]
+        if len(parts) > 1 and own.guidance == own.sequence:  # one group was given for both, and it splits the tokens
+            self._sharing = [[rank] for rank in own.sequence]
         if any(len(each.guidance) > 1 or _token_ranks(each, members) for each in members.values()):
             self._room = max(each.floats for each in members.values())
 
@@ -94,14 +97,16 @@ class Ranks:
             sketches = [self._joined(own, index, received) for index, own in enumerate(sketches)]
         return Agreement(bool(numbers[0]), [step for step in range(self._steps) if numbers[1 + step]], sketches)
 
-    def of_first_branch(self, number: Tensor) -> Tensor:
-        """The sum of a number over the parts of the latent, as the first guidance branch's ranks have it."""
+    def of_first_branch(self, numbers: Tensor) -> Tensor:
+        """Sums a number for each sample over the parts of the latent, as the first guidance branch's ranks have it."""
         if not self._room:
-            return number
-        numbers = number.new_zeros(len(self._members))
-        numbers[self._members.index(dist.get_rank())] = number
-        numbers = self.group.all_reduce(numbers).to(number.dtype)
-        return torch.stack([numbers[self._members.index(ranks[0])] for ranks in self._sharing]).sum()
+            return numbers
+        if len(numbers) > MOST_SAMPLES:  # the message has one size, since replicas' batches may differ
+            numbers = numbers.sum(0, keepdim=True)
+        message = numbers.new_zeros(len(self._members), MOST_SAMPLES, 1)
+        message[self._members.index(dist.get_rank()), : len(numbers)] = numbers
+        message = self.group.all_reduce(message).to(numbers.dtype)
+        return torch.stack([message[self._members.index(ranks[0])] for ranks in self._sharing]).sum(0)[: len(numbers)]
 
     def _joined(self, own: Sketches | None, index: int, received: dict[int, list[Sketches]]) -> Sketches | None:
         """Other branches are further rows, and other tokens further values. None if the ranks' do not fit together."""

@@ -148,7 +148,7 @@ def test_a_replacement_that_the_settings_do_not_fit_is_refused():
 
 
 @each_rule
-def test_neighbours_in_a_batch_change_nothing_but_the_decisions(config, request):
+def test_neighbours_in_a_batch_change_nothing_but_the_decisions(config):
     """With rules that decide without looking, a sample is what it is alone."""
     pipe, call = wan_t2v()
     enable_cache(pipe, config)
@@ -156,9 +156,6 @@ def test_neighbours_in_a_batch_change_nothing_but_the_decisions(config, request)
     pair = {name: torch.cat([call[name], 3 * noise(*call[name].shape, seed=9)]) for name in batched}
     together = generate(pipe, call | pair)[:1]
     alone = generate(pipe, call)
-    if getattr(config, "payback", False):
-        torch.testing.assert_close(together, alone, rtol=0, atol=3e-4)  # the floor
-        request.applymarker(pytest.mark.xfail(strict=True, reason="the forecast's share is one number for the batch"))
     torch.testing.assert_close(together, alone, rtol=0, atol=1e-4)
 
 

@@ -90,8 +90,8 @@ def test_a_worker_finds_dbcache_under_cache_dits_name():
 
     folder, _ = python("-m", "dbcache.integrations.cache_dit")
     worker = "import cache_dit; from cache_dit import BlockAdapter; print(cache_dit.__name__)"
-    name, log = python("-c", worker, PYTHONPATH=folder, DBCACHE_SPEEDUP="3")
-    assert name == ours.__name__ and "DBCACHE_SPEEDUP does nothing here" in log
+    name, log = python("-c", worker, PYTHONPATH=folder, DBCACHE_THRESHOLD="0.1")
+    assert name == ours.__name__ and "DBCACHE_THRESHOLD does nothing here" in log
 
 
 @pytest.mark.parametrize("reset", [False, True])

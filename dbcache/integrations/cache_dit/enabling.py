@@ -19,6 +19,7 @@ from dbcache.integrations.cache_dit.options import (
     settings_of,
 )
 from dbcache.integrations.cache_dit.stats import CacheStats, stats_of
+from dbcache.integrations.cache_dit.step_cache import CountedExperts, step_cache_config
 from dbcache.integrations.common import ENDLESS
 from dbcache.stats import Decision, Stats, logger
 
@@ -51,6 +52,7 @@ class _Enabled(NamedTuple):
     expert: str  # the model's name in the stats
     contexts: list[Context]
     paths: list[list[str]]  # of each context's blocks, since a stack may replace them by compiled ones
+    step_cache: CountedExperts | None = None  # in place of the contexts
 
 
 _enabled: weakref.WeakKeyDictionary[nn.Module, _Enabled] = weakref.WeakKeyDictionary()
@@ -73,13 +75,17 @@ def enable_cache(
     base = base.modified(cache_config, calibrator_config)
     contexts: dict[nn.Module, list[Context]] = {}
     for model, blocks in _lists_of(adapter):
-        context, modifier = base._replace(blocks=list(blocks)), next(modifiers, ParamsModifier())
+        context = base._replace(blocks=list(blocks))
+        modifier = next(modifiers, ParamsModifier())
         if not isinstance(modifier, ParamsModifier):
             raise TypeError(f"params_modifiers holds a {type(modifier).__name__}, but takes only ParamsModifier")
         if modifier.cache_config is not None:
             context = context.modified(modifier.cache_config, modifier.calibrator_config)
         contexts.setdefault(model, []).append(context)
-    if adapter.pipe is None:
+    own = step_cache_config()
+    if own is not None and (adapter.pipe is None or set(contexts) == set(find_experts(adapter.pipe).values())):
+        _enable_step_cache(own, adapter.pipe, contexts)
+    elif adapter.pipe is None:
         _enable({model: {model: own} for model, own in contexts.items()})
     elif set(contexts) == set(find_experts(adapter.pipe).values()):
         _enable({adapter.pipe: contexts})
@@ -107,15 +113,18 @@ def refresh_context(
     if enabled is None or enabled.target() is not transformer:
         logger.warning("refresh_context does nothing here: it is for a transformer that was enabled with no pipeline")
         return
-    _refresh(transformer, cache_config, calibrator_config)
+    if enabled.step_cache is not None:
+        enabled.step_cache.refresh(transformer, cache_config)
+    else:
+        _refresh(transformer, cache_config, calibrator_config)
     if verbose:
         logger.info("refreshed: %s", _enabled[transformer].cache.config.to_python())
 
 
 def disable_cache(pipe_or_adapter: Any) -> None:
-    targets = [_enabled[model].target for model in _models_of(pipe_or_adapter) if model in _enabled]
+    caches = [_enabled[model].cache for model in _models_of(pipe_or_adapter) if model in _enabled]
     for model, enabled in list(_enabled.items()):
-        if enabled.target in targets:
+        if enabled.cache in caches:
             dbcache.disable_cache(enabled.target())
             del _enabled[model]
 
@@ -190,6 +199,17 @@ def _enable(targets: dict[Any, dict[nn.Module, list[Context]]], *, hinted: bool 
             names = {block: path for path, block in model.named_modules()}
             paths = [[names[block] for block in context.blocks] for context in contexts[model]]
             _enabled[model] = _Enabled(weakref.ref(target), cache, name, contexts[model], paths)
+
+
+def _enable_step_cache(config: dbcache.DBCacheConfig, pipe: Any, contexts: dict[nn.Module, list[Context]]) -> None:
+    """One cache serves all the models, since its forecast runs on from one expert to the next."""
+    for model in contexts:
+        disable_cache(model)
+    experts = None if pipe is not None else CountedExperts(config, contexts)
+    cache = dbcache.enable_cache(pipe, config) if experts is None else experts.cache
+    for name, model in find_experts(list(contexts) if pipe is None else pipe).items():
+        _enabled[model] = _Enabled(weakref.ref(model if pipe is None else pipe), cache, name, [], [], experts)
+    logger.info("dbcache takes cache-dit's place, with %s", config.to_python())
 
 
 def _arguments(target: Any, contexts: dict[nn.Module, list[Context]], hinted: bool) -> dict[str, Any]:

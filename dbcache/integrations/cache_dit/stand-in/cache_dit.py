@@ -3,8 +3,10 @@
 import sys
 
 from dbcache.integrations import cache_dit, common
+from dbcache.integrations.cache_dit.step_cache import step_cache_config
 from dbcache.stats import logger
 
-if ignored := [name for name in common.own_variables() if name != "DBCACHE_ENABLED"]:
+ignored = [name for name in common.own_variables() if name != "DBCACHE_ENABLED"]
+if ignored and step_cache_config() is None:
     logger.warning("%s does nothing here: the stack's own settings for cache-dit apply", " and ".join(ignored))
 sys.modules[__name__] = cache_dit
