@@ -124,7 +124,7 @@ class Cache:
         *,
         scheduler: Any = None,
         boundary: float | None = None,
-        guidance: float | None = None,
+        guidance: float | Mapping[str, float] | None = None,
         sigmas: Any = None,
         entry: Entry | None = None,
     ) -> Iterator[None]:
@@ -139,7 +139,8 @@ class Cache:
             scheduler: Any object that has `sigmas`, or a function that gives it, if the loop may replace it. The
                 function may give a list, with a scheduler for each output, that is empty until the loop makes them.
             boundary: The sigma or timestep below which the second expert takes over, so that the plan allows for it.
-            guidance: The scale of classifier-free guidance, or just True. It tells of branches on other ranks.
+            guidance: The scale of classifier-free guidance, several by their names, or just True. It tells of branches
+                on other ranks, and a profile fits only the scales that it was made with.
             sigmas: A flow's falling noise levels, one for each step and one for the end, or such a list for each of
                 the model's outputs. Steps are told by the model's timestep, or by `cache.step(i)`.
             entry: For a host whose loop does not call `model(...)` with a latent and a timestep.
@@ -221,8 +222,11 @@ def _told(boundary: Any, guidance: Any = None) -> Schedule:
         if not (is_number and 0 <= float(boundary) < math.inf):
             raise ValueError(f"boundary is {boundary!r}, but must be a sigma or a timestep, such as 0.875 or 875")
         boundary = float(boundary)
-    scales = {} if guidance is None or isinstance(guidance, bool) else {"guidance_scale": float(guidance)}
-    return Schedule(0, boundary=boundary, guidance=scales, guided=guidance is True or (guidance or 1) > 1)
+    if guidance is None or isinstance(guidance, bool):
+        return Schedule(0, boundary=boundary, guided=guidance is True)
+    named = guidance if isinstance(guidance, Mapping) else {"guidance_scale": guidance}
+    scales = {name: float(scale) for name, scale in named.items()}
+    return Schedule(0, boundary=boundary, guidance=scales, guided=any(scale > 1 for scale in scales.values()))
 
 
 def _first_of_pair(steps: Sequence[Any]) -> int:
