@@ -27,7 +27,7 @@ from dbcache.engine.target import Target
 from dbcache.forecast.plan import steps_within
 from dbcache.stats import logger
 from dbcache.stepcache.planner import FEWEST_STEPS
-from dbcache.stepcache.tape import Tape, recording
+from dbcache.stepcache.recording import Recording, current_recording
 
 MOST_FITTED_CALLS = 16
 FOR_FEW_STEPS = (2.0, 1.33)  # where the usual speedups would leave too few
@@ -124,16 +124,21 @@ class Meter:
             self._said = now
 
 
-def _generate(installation: Installation, call: Mapping[str, Any], seed: int, tape: Tape, decode: bool) -> Any:
+def _generate(
+    installation: Installation, call: Mapping[str, Any], seed: int, recording: Recording, decode: bool
+) -> Any:
     pipe = installation.target.pipe
     plain_call = functools.partial(hooks.plain_class(pipe).__call__, pipe)
     output_type = {"output_type": "np" if decode else "latent"} if _takes_output_type(pipe) else {}
-    with hooks.bound(recording, tape), routing.pipeline_call(installation, guidance_of(plain_call, (), call)):
+    with (
+        hooks.bound(current_recording, recording),
+        routing.pipeline_call(installation, guidance_of(plain_call, (), call)),
+    ):
         output = replay(plain_call, {**call, **output_type}, seed)
-    if not decode or not tape.is_complete:
+    if not decode or not recording.is_complete:
         return None
     frames = np.asarray(output[0], dtype=np.float32).clip(0, 1)
-    return frames.reshape(len(tape.x[0]), -1, *frames.shape[-3:])
+    return frames.reshape(len(recording.x[0]), -1, *frames.shape[-3:])
 
 
 def _name(call: Mapping[str, Any], floor: Floor) -> str | None:

@@ -11,7 +11,7 @@ from dbcache.config.findings import Tuning
 from dbcache.files import keep_copy
 from dbcache.hooks import bound
 from dbcache.stats import logger
-from dbcache.stepcache.tape import Tape, recording
+from dbcache.stepcache.recording import Recording, current_recording
 
 if TYPE_CHECKING:
     from dbcache.api import Cache
@@ -32,8 +32,8 @@ class Calibration:
     def add(self, generate: Callable[[], Any]) -> Profile:
         """The profile so far. `generate` is called many times, the last uncached, and must start from one noise."""
 
-        def run(tape: Tape, decode: bool) -> None:
-            with bound(recording, tape):
+        def run(recording: Recording, decode: bool) -> None:
+            with bound(current_recording, recording):
                 generate()
 
         return self.stream.add(run)
@@ -62,7 +62,7 @@ class Stream:
                 logger.warning("this request does not calibrate, since %s", why)
             else:
                 self._learn_whole(Case.of(call))
-        generate(Tape(DBCacheConfig(enabled=False)), False)
+        generate(Recording(DBCacheConfig(enabled=False)), False)
         return self.profile
 
     @property

@@ -15,10 +15,10 @@ from dbcache.config.findings import Tuning
 from dbcache.config.profile import MAX_STEPS, VERSION, Identity
 from dbcache.forecast import constants
 from dbcache.forecast.path import Array
-from dbcache.stepcache.tape import Tape
+from dbcache.stepcache.recording import Recording
 
 T = TypeVar("T")
-Generate = Callable[[Tape, bool], Any]  # with True, it returns the pictures
+Generate = Callable[[Recording, bool], Any]  # with True, it returns the pictures
 Arrays = dict[str, Any]
 TRIAL_FORMAT = 2  # trials that were stored in another are not resumed
 PROBED_STEPS = 2  # each expert's first
@@ -56,7 +56,7 @@ class Trial:
 
 
 class Call:
-    """One request. `generate` runs it under a tape's config, from the same noise each time."""
+    """One request. `generate` runs it under a recording's config, from the same noise each time."""
 
     def __init__(self, generate: Generate, shop: Workshop, name: str | None = None) -> None:
         """A call is known by its uncached run. If a `name` tells what acts later, its first step is enough."""
@@ -111,37 +111,39 @@ class Call:
         self._shop.store.discard(self.key)
 
     def _record(self) -> Arrays:
-        tape, pictures = self._run(DBCacheConfig(speedup=1), self.noise)
+        recording, pictures = self._run(DBCacheConfig(speedup=1), self.noise)
         if self.judge is not None and self._shop.ranks.logs:
             self._shop.store.save(self.key, "pictures.npy", lambda file: np.save(file, pictures))
             on_disk = self._shop.store.load(self.key, "pictures.npy")
             self._pictures = pictures if on_disk is None else on_disk
-        return {"x": np.stack(tape.x)}
+        return {"x": np.stack(recording.x)}
 
     def _try(self, tuning: Tuning) -> Arrays:
         profile = self.profile.model_copy(update={"tunings": (tuning,)})
-        tape, pictures = self._run(DBCacheConfig(speedup=tuning.speedup, profile=profile), self.noise)
+        recording, pictures = self._run(DBCacheConfig(speedup=tuning.speedup, profile=profile), self.noise)
         uncached = self._x
         assert uncached is not None
-        error = np.linalg.norm(tape.x[-1] - uncached[-1], axis=1) / (np.linalg.norm(uncached[-1], axis=1) + 1e-30)
-        ends = [*tape.plan[1:], self.steps] if len(tape.terms) == len(tape.plan) else []
+        error = np.linalg.norm(recording.x[-1] - uncached[-1], axis=1) / (np.linalg.norm(uncached[-1], axis=1) + 1e-30)
+        ends = [*recording.plan[1:], self.steps] if len(recording.terms) == len(recording.plan) else []
         return {
-            "plan": np.array(tape.plan),
-            "required": np.array(tape.required, dtype=int),
+            "plan": np.array(recording.plan),
+            "required": np.array(recording.required, dtype=int),
             "error": np.nan_to_num(error, nan=1e3).clip(1e-7, 1e3),
-            "gram": gram_of(tape.terms, [uncached[end] - tape.x[end] for end in ends], self.samples),
+            "gram": gram_of(recording.terms, [uncached[end] - recording.x[end] for end in ends], self.samples),
             "scores": self.judge(self._pictures, pictures) if self.judge and self._shop.ranks.logs else np.zeros(0),
         }
 
-    def _run(self, config: DBCacheConfig, noise: Array | None) -> tuple[Tape, Any]:
+    def _run(self, config: DBCacheConfig, noise: Array | None) -> tuple[Recording, Any]:
         assert self._generate is not None
-        output = self._generate(tape := Tape(config), self.judge is not None)
-        if not tape.is_complete:
+        output = self._generate(recording := Recording(config), self.judge is not None)
+        if not recording.is_complete:
             raise ValueError(_UNFOLLOWED)
-        if noise is not None and not self._shop.agreed(np.allclose(tape.x[0], noise, atol=0.05 * np.abs(noise).max())):
+        if noise is not None and not self._shop.agreed(
+            np.allclose(recording.x[0], noise, atol=0.05 * np.abs(noise).max())
+        ):
             raise ValueError("a call began from other noise when it ran again: give it a seed of its own")
-        self._shop.on_run(len(tape.plan) / len(tape.conditions.levels))
-        return tape, output
+        self._shop.on_run(len(recording.plan) / len(recording.conditions.levels))
+        return recording, output
 
     def _kept(self, name: str, measure: Callable[[], Arrays], *, anew: bool = False) -> Arrays:
         shop, name = self._shop, f"{name}{'-judged' * (self.judge is not None)}.npz"

@@ -15,7 +15,7 @@ from dbcache.config.model import plain_values, unless_switched_off
 from dbcache.engine.request import Request
 from dbcache.engine.target import Target
 from dbcache.stats import Stats
-from dbcache.stepcache.tape import recording
+from dbcache.stepcache.recording import current_recording
 
 # These follow the caller: the thread or the asyncio task.
 _overrides = ContextVar[tuple[tuple["Installation", Mapping[str, Any]], ...]]("dbcache_overrides", default=())
@@ -36,8 +36,8 @@ class Installation:
 
     def config_in_force(self) -> DBCacheConfig:
         """For the caller's next request."""
-        if (tape := recording.get()) is not None:
-            return tape.config
+        if (recording := current_recording.get()) is not None:
+            return recording.config
         config = self.config
         for installation, changes in _overrides.get():
             if installation is self:
@@ -67,6 +67,6 @@ class Installation:
             ranks=ranks,
             valid_tokens=self.target.valid_tokens(config),
             timesteps=timesteps,
-            tape=recording.get(),
+            recording=current_recording.get(),
             standing=standing,
         )

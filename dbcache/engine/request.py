@@ -26,7 +26,7 @@ from dbcache.stats import Decision, Note, Reason, Stats, Verdict, logger
 from dbcache.stepcache.cache import StepCache
 from dbcache.stepcache.loop import Loop
 from dbcache.stepcache.payback import Payback
-from dbcache.stepcache.tape import Tape
+from dbcache.stepcache.recording import Recording
 
 # More calls than this in one step are steps that we fail to see, and each would hold tensors of its own.
 MAX_BRANCHES = 16
@@ -79,7 +79,7 @@ class Request:
         valid_tokens: Callable[[], int] | None = None,
         timesteps: TimestepReader | None = None,
         loop: Loop | None = None,
-        tape: Tape | None = None,
+        recording: Recording | None = None,
         standing: bool = False,
     ) -> None:
         """A `standing` request has no block of code around it, to tell its calls from others."""
@@ -88,7 +88,7 @@ class Request:
         self.stats = Stats(schedule.steps, config=plain_values(config))
         self._experts = experts
         self._ranks = ranks
-        self._is_trial = tape is not None
+        self._is_trial = recording is not None
         self._began = time.perf_counter()
         self._expert: Expert | None = None  # of the latest step's first call
         self._answered = -1  # the step of the latest call, if that returned
@@ -104,9 +104,9 @@ class Request:
             if config.enabled and (config.skips_steps or config.payback):
                 self._reader = LoopReader(schedule, loop, timesteps or TimestepReader(), self.note)
             if self._reader is not None and config.skips_steps:
-                tape = tape if tape is not None and tape.claim() else None
+                recording = recording if recording is not None and recording.claim() else None
                 loop = self._reader.loop
-                self._cache = StepCache(config, loop, experts.values(), ranks, tape, self._record, self.note)
+                self._cache = StepCache(config, loop, experts.values(), ranks, recording, self._record, self.note)
             elif config.enabled:
                 self._cache = BlockCache(config, experts.values(), schedule, ranks, valid_tokens, self._record)
                 self._payback = None if self._reader is None else Payback(self._reader.loop, ranks, self.note)

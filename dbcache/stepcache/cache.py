@@ -16,8 +16,8 @@ from dbcache.stepcache.loop import Loop
 from dbcache.stepcache.outputs import Outputs
 from dbcache.stepcache.planner import Planner
 from dbcache.stepcache.profiles import ProfileUse
+from dbcache.stepcache.recording import Recording
 from dbcache.stepcache.stream import ComputedStep
-from dbcache.stepcache.tape import Tape
 
 _ADDS_NOISE = (
     "this sampler adds noise at each step, and then fewer steps do better than skipped ones. Lower the steps, or "
@@ -32,7 +32,7 @@ class StepCache:
         loop: Loop,
         experts: Iterable[Expert],
         ranks: SyncGroup,
-        tape: Tape | None,
+        recording: Recording | None,
         record: Record,
         note: Callable[[Note], None],
     ) -> None:
@@ -40,9 +40,9 @@ class StepCache:
         self._ranks = ranks
         self._record = record
         self._note = note
-        self._profile = ProfileUse(config, tape, note)
+        self._profile = ProfileUse(config, recording, note)
         self._planner = Planner(config, loop, self._profile, note)
-        self._outputs = Outputs(loop, ranks, tape, note)
+        self._outputs = Outputs(loop, ranks, recording, note)
         self._controlnet = ControlNet()
         self._unseen = {expert.name for expert in experts}
         self._has_begun = False  # whether the first step is over

@@ -19,8 +19,8 @@ from dbcache.stats import Note
 from dbcache.stepcache.layout import Layout, UnmatchedOutput, find_layouts
 from dbcache.stepcache.loop import Loop
 from dbcache.stepcache.ranks import Agreement, Ranks
+from dbcache.stepcache.recording import Recording
 from dbcache.stepcache.stream import ComputedStep, Sketches, Stream
-from dbcache.stepcache.tape import Tape
 
 _NOT_AS_ASSUMED = (
     "the latent did not move as a flow model's does over these sigmas. Pass the loop's scheduler as scheduler=, or "
@@ -43,12 +43,12 @@ class Stored(NamedTuple):
 
 
 class Outputs:
-    def __init__(self, loop: Loop, group: SyncGroup, tape: Tape | None, note: Callable[[Note], None]) -> None:
+    def __init__(self, loop: Loop, group: SyncGroup, recording: Recording | None, note: Callable[[Note], None]) -> None:
         self.stored: dict[BranchKey, Stored] = {}
         self.problem: str | None = None  # why they are only reused
         self._loop = loop
         self.ranks = Ranks(group, loop.path.steps)
-        self._tape = tape
+        self._recording = recording
         self._note = note
         self._streams: dict[tuple[int, int], Stream] = {}  # by their place among the outputs, and their size
         self._layouts: dict[tuple[int, int], Layout] = {}  # as in the latest step's first call
@@ -165,7 +165,7 @@ class Outputs:
             stream.forecaster.rename(names)
 
     def close(self, *, completed: bool) -> None:
-        if completed and self._tape is not None:
+        if completed and self._recording is not None:
             sketches = [stream.sketches(None) for stream in self._streams.values()]
             agreed = self.ranks.agree(False, (), sketches, is_new=False)
             self._observe(sketches, agreed.sketches, self._step + 1)
@@ -188,7 +188,7 @@ class Outputs:
             self._unmatched = UnmatchedOutput(call.step, layouts[0].output(outputs), latent_of(call.arguments))
         found = [(layout.latent(call.arguments), layout.output(outputs)) for layout in layouts]
         rows = [output if latent is None else latent for latent, output in found]
-        self.ranks.meet(rows, outputs[0].device, records=self._tape is not None)
+        self.ranks.meet(rows, outputs[0].device, records=self._recording is not None)
 
     def _observe(self, own: Sequence[Sketches | None], joined: Sequence[Sketches | None], next_step: int) -> None:
         streams = list(self._streams.items())
@@ -245,8 +245,8 @@ class Outputs:
         for key, layout in keyed.items():
             if key not in self._streams:
                 prior = Prior(self._path_of(key[0]), self.size)
-                tape = None if self._streams else self._tape
-                self._streams[key] = Stream(prior, call.step, layout.size, outputs[layout.outputs[0]].device, tape)
+                recording = None if self._streams else self._recording
+                self._streams[key] = Stream(prior, call.step, layout.size, outputs[layout.outputs[0]].device, recording)
         return [(self._streams[key], layout) for key, layout in keyed.items()]
 
     def _path_of(self, index: int) -> Path:

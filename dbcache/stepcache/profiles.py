@@ -9,7 +9,7 @@ from dbcache.forecast.plan import steps_within
 from dbcache.forecast.prior import Prior
 from dbcache.stats import Note
 from dbcache.stepcache.loop import Loop
-from dbcache.stepcache.tape import Tape
+from dbcache.stepcache.recording import Recording
 
 _OUTDATED = "the profile is of an earlier version, which names the model but no longer steers: calibrate again"
 
@@ -29,11 +29,11 @@ def conditions_of(loop: Loop, size: int) -> Conditions:
 
 
 class ProfileUse:
-    """It also tells a calibration's tape what a profile would have to fit."""
+    """It also tells a calibration's recording what a profile would have to fit."""
 
-    def __init__(self, config: DBCacheConfig, tape: Tape | None, note: Callable[[Note], None]) -> None:
+    def __init__(self, config: DBCacheConfig, recording: Recording | None, note: Callable[[Note], None]) -> None:
         self._config = config
-        self._tape = tape
+        self._recording = recording
         self._note = note
         self._tuning: Tuning | None = None
         self._has_planned = False
@@ -41,9 +41,9 @@ class ProfileUse:
     def begin(self, loop: Loop, size: int, count: int | None) -> bool:
         """After the first step, for a budget of `count` steps or a pinned plan. False if the profile does not fit."""
         profile = self._config.profile
-        if self._tape is not None:
-            self._tape.conditions = conditions_of(loop, size)
-            self._tape.prior = Prior(loop.path, size)
+        if self._recording is not None:
+            self._recording.conditions = conditions_of(loop, size)
+            self._recording.prior = Prior(loop.path, size)
         if profile is None:
             return True
         if profile.version < VERSION:
@@ -78,11 +78,11 @@ class ProfileUse:
 
     def record(self, plan: Sequence[int], required: Collection[int]) -> None:
         """After each new plan."""
-        if self._tape is not None and self._has_planned:
-            self._tape.keeps_to_plan = False
-        elif self._tape is not None:
-            self._tape.plan = [0, *plan]
-            self._tape.required = list(required)
+        if self._recording is not None and self._has_planned:
+            self._recording.keeps_to_plan = False
+        elif self._recording is not None:
+            self._recording.plan = [0, *plan]
+            self._recording.required = list(required)
         self._has_planned = True
 
     def mix(self, step: int) -> Sequence[float]:

@@ -17,7 +17,7 @@ from dbcache.forecast.path import Path
 from dbcache.forecast.prediction import Conversion, predicts_v
 from dbcache.forecast.prior import Prior
 from dbcache.forecast.sketch import Sketcher
-from dbcache.stepcache.tape import Tape
+from dbcache.stepcache.recording import Recording
 
 AS_GIVEN = Conversion(1, 0, 1)
 
@@ -27,7 +27,7 @@ class Sketches(NamedTuple):
 
     before: Tensor  # the model's input at this step
     after: Tensor  # and at the next
-    outputs: Tensor  # the v that the loop got. After a computed step also v itself, its move, and a tape's terms
+    outputs: Tensor  # the v that the loop got. After a computed step also v itself, its move, and a recording's terms
 
 
 class ComputedStep(NamedTuple):
@@ -42,12 +42,12 @@ class ComputedStep(NamedTuple):
 class Stream:
     """Until its first step has shown what the model predicts, it keeps inputs and outputs as they were given."""
 
-    def __init__(self, prior: Prior, step: int, size: int, device: torch.device, tape: Tape | None) -> None:
+    def __init__(self, prior: Prior, step: int, size: int, device: torch.device, recording: Recording | None) -> None:
         self.forecaster = Forecaster(prior, step)
         self.observer: Observer | None = None
         self.is_reused = False  # and never forecast or paid back
         self.least_share: Tensor | None = None  # of any gap with skipped steps
-        self._tape = tape
+        self._recording = recording
         self._sketch = Sketcher(size, device)
         # Of the latest step:
         self._step = -1
@@ -183,8 +183,8 @@ class Stream:
             to_x = self._conversion_at(next_step).to_x
             move = (after if to_x == 1 else after * to_x).sub(before, alpha=self._conversion_at(step).to_x)
             observer.add_step(fed, move, after, self.path.sigma[next_step])
-        if self._tape is not None and before is not None:
-            self._record(self._tape, self._conversion_at(step).x(before), fed, terms)
+        if self._recording is not None and before is not None:
+            self._record(self._recording, self._conversion_at(step).x(before), fed, terms)
         if terms and self._share is not None:
             observer.learn(terms[0], terms[1], self.forecaster.prior.top_move(self.forecaster.gaps[-1]), self._share)
         elif terms and not self.forecaster.gaps:
@@ -239,22 +239,22 @@ class Stream:
         return output.clone() if output is v and x is not None else output
 
     def _terms(self, history: History) -> list[Tensor]:
-        """Sketches of v and of its last move. A tape also needs the move before, and the payback."""
+        """Sketches of v and of its last move. A recording also needs the move before, and the payback."""
         v = self._sketch(history.v)
         earlier, move = [None, None, *history.moves][-2:]
-        wanted = [move, earlier, history.shift] if self._tape else [move]
+        wanted = [move, earlier, history.shift] if self._recording else [move]
         return [v, *(0 * v if each is None else self._sketch(each) for each in wanted)]
 
-    def _record(self, tape: Tape, x: Tensor, fed: Tensor, terms: Sequence[Tensor]) -> None:
+    def _record(self, recording: Recording, x: Tensor, fed: Tensor, terms: Sequence[Tensor]) -> None:
         observer = self.observer
         assert observer is not None
-        tape.add_latent(x)
+        recording.add_latent(x)
         if terms:
             v, move, earlier, payback = map(observer.guided, terms)
-            tape.add_terms([x, v, move, earlier, observer.trust * move, payback])
+            recording.add_terms([x, v, move, earlier, observer.trust * move, payback])
         if self._step == self.path.steps - 1:  # no call sees the result, but any solver's last step is Euler's
             observer.end_gap()
-            tape.add_latent(x.add(observer.guided(fed), alpha=self.path.sigma[-1] - self.path.sigma[-2]))
+            recording.add_latent(x.add(observer.guided(fed), alpha=self.path.sigma[-1] - self.path.sigma[-2]))
 
     def _sigma(self, call: Call) -> float:
         start, end = self.path.sigma[call.step : call.step + 2]

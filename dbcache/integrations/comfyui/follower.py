@@ -19,7 +19,7 @@ from dbcache.integrations.comfyui.patches import find_ranges
 from dbcache.integrations.comfyui.previews import Previews
 from dbcache.integrations.comfyui.streams import split, stream_paths, stream_sizes
 from dbcache.stepcache.loop import Loop
-from dbcache.stepcache.tape import Tape
+from dbcache.stepcache.recording import Recording
 
 _FIRST = plain_expert("model")
 _ALONGSIDE = replace(plain_expert("batch"), stacks=())  # it has no blocks of its own to count
@@ -39,7 +39,7 @@ class Evaluation(NamedTuple):
 class Follower:
     """The part of a run that exists from its first model call, which shows the step that it starts at."""
 
-    def __init__(self, job: Job, config: DBCacheConfig, tape: Tape | None, first_sigma: float) -> None:
+    def __init__(self, job: Job, config: DBCacheConfig, recording: Recording | None, first_sigma: float) -> None:
         self._job = job
         self.start = find_step(first_sigma, job.levels.tolist()) or 0
         levels = job.levels[self.start :][: job.most_steps + 1]
@@ -58,7 +58,7 @@ class Follower:
             guidance=job.guidance,
         )
         experts = {id(each): each for each in (_FIRST, _ALONGSIDE)}
-        self.request = Request(config, Schedule(len(sigmas)), experts, loop=self._loop, tape=tape)
+        self.request = Request(config, Schedule(len(sigmas)), experts, loop=self._loop, recording=recording)
         for step in _unless_measured(self.ranges.of_guidance, config):
             self.request.require(step)
         self._places: list[int] = []  # of the conds in the latest step's first call

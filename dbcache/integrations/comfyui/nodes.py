@@ -20,7 +20,7 @@ from dbcache.integrations.comfyui.job import binds_profile
 from dbcache.integrations.comfyui.report import NodeText, Report
 from dbcache.integrations.comfyui.wrappers import KEY, Sample, patched
 from dbcache.stats import logger
-from dbcache.stepcache.tape import Tape
+from dbcache.stepcache.recording import Recording
 
 NO_PROFILE = "none"
 EXPERT = "diffusion_model"
@@ -123,17 +123,17 @@ def _calibrate(sample: Sample, stream: Stream, path: Path) -> tuple[Tensor, str]
     """The uncached result, and what to tell the user. The result survives whatever becomes of the profile."""
     results: list[Tensor] = []
 
-    def generate(tape: Tape, decode: bool) -> None:
-        result, report = replay(functools.partial(sample, tape.config, tape), {})
+    def generate(recording: Recording, decode: bool) -> None:
+        result, report = replay(functools.partial(sample, recording.config, recording), {})
         results[:] = [result]
-        if tape.config.enabled and not tape.is_complete:
+        if recording.config.enabled and not recording.is_complete:
             raise _UnfollowedError(_why_unfollowed(report))
 
     before = stream.requests
     try:
         stream.add(generate)
     except _UnfollowedError as error:
-        generate(Tape(DBCacheConfig(enabled=False)), False)
+        generate(Recording(DBCacheConfig(enabled=False)), False)
         return results[0], _warning(f"this run does not calibrate: {error}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -15,7 +15,7 @@ from dbcache.integrations.comfyui.follower import Evaluation, Follower
 from dbcache.integrations.comfyui.job import Job
 from dbcache.integrations.comfyui.report import Report
 from dbcache.stats import Note, logger
-from dbcache.stepcache.tape import Tape
+from dbcache.stepcache.recording import Recording
 
 _OTHER_CACHE = "another node skips the model's work too. Remove or bypass that cache, or DBCache"
 _OFF_COURSE = "it called the model at sigma {:.3g}, far from its schedule. For a speedup, choose euler or dpmpp_2m"
@@ -31,10 +31,10 @@ _NOT_REACHED = "none of its model calls went through ComfyUI's wrappers. Use one
 class Run:
     """Whatever it cannot follow is passed on untouched."""
 
-    def __init__(self, job: Job, config: DBCacheConfig, tape: Tape | None) -> None:
+    def __init__(self, job: Job, config: DBCacheConfig, recording: Recording | None) -> None:
         self._job = job
         self._config = unless_switched_off(config)
-        self._tape = tape
+        self._recording = recording
         self.report = Report(job.name)
         self.watch = BlockWatch(job.options)
         self.is_in_call = False  # whether an outer seam has taken the present model call
@@ -125,7 +125,7 @@ class Run:
             self._sigma = call.sigma
             self._is_located = False
         if self._follower is None:
-            self._follower = Follower(self._job, self._config, self._tape, self._sigma)
+            self._follower = Follower(self._job, self._config, self._recording, self._sigma)
         noise = self._job.noise
         if call.x.shape[1:] != noise.shape[1:] or len(call.x) % len(noise):
             self._give_up(_PARTS)
@@ -178,5 +178,5 @@ class Run:
 
     def _note(self, note: Note) -> None:
         self.report.notes.append(note)
-        if self._tape is None:
+        if self._recording is None:
             logger.log(logging.WARNING if note.warns else logging.INFO, note.text)

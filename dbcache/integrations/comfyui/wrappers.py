@@ -20,11 +20,11 @@ from dbcache.integrations.comfyui.follower import Evaluation
 from dbcache.integrations.comfyui.job import Callback, Job
 from dbcache.integrations.comfyui.report import Report
 from dbcache.integrations.comfyui.run import Run
-from dbcache.stepcache.tape import Tape
+from dbcache.stepcache.recording import Recording
 
 KEY = "dbcache"
 
-Sample = Callable[[DBCacheConfig, Tape | None], tuple[Tensor, Report]]
+Sample = Callable[[DBCacheConfig, Recording | None], tuple[Tensor, Report]]
 """Runs the sampler once."""
 
 _current = ContextVar[Run | None]("dbcache_comfyui_run", default=None)
@@ -48,13 +48,13 @@ def patched(model: Any, on_sampling: Callable[[Sample], Tensor]) -> Any:
     ) -> Tensor:
         refuse_other_caches(model_wrap.model_patcher, but=KEY)  # one may have been added after this node
 
-        def sample(config: DBCacheConfig, tape: Tape | None) -> tuple[Tensor, Report]:
+        def sample(config: DBCacheConfig, recording: Recording | None) -> tuple[Tensor, Report]:
             options = dict(extra_args["model_options"])
             if options.get("context_handler") is not None:
                 options["context_handler"] = _WholeContext(options["context_handler"])
-            own_sigmas = sigmas if tape is None else sigmas.clone()  # some samplers write to them
+            own_sigmas = sigmas if recording is None else sigmas.clone()  # some samplers write to them
             job = Job(executor.class_obj, model_wrap, own_sigmas, options, noise, latent_image, denoise_mask)
-            run = Run(job, config, tape)
+            run = Run(job, config, recording)
 
             def on_progress(step: int, x0: Tensor, *rest: Any, **more: Any) -> Any:
                 shown = run.on_progress(step, x0)

@@ -14,7 +14,7 @@ from dbcache.forecast.prior import Prior
 MOST_MIXED = 64  # computed steps. With more, little is left to gain, and the fit grows by their square
 
 
-class Tape:
+class Recording:
     """A call runs with its `config`, and the call's first loop fills it."""
 
     conditions: Conditions
@@ -47,4 +47,4 @@ class Tape:
             self.terms.append(np.stack([term.cpu().numpy() for term in terms], 1))
 
 
-recording = ContextVar[Tape | None]("dbcache_tape", default=None)  # during a trial of calibration
+current_recording = ContextVar[Recording | None]("dbcache_recording", default=None)  # during a trial of calibration
