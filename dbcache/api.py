@@ -20,14 +20,16 @@ from dbcache.adapters.sigmas import read_sigma_lists
 from dbcache.config import DBCacheConfig
 from dbcache.config.model import given_config, unless_switched_off
 from dbcache.config.variables import switched_off
-from dbcache.engine import routing
+from dbcache.engine import ownership, routing
 from dbcache.engine.callers import Generator
 from dbcache.engine.entry import Entry
 from dbcache.engine.installation import Installation
-from dbcache.engine.session import Session
+from dbcache.engine.session import Scope, Session
 from dbcache.engine.steps import CountedSession, MarkedSession, SchedulerSession, SigmaSession
 from dbcache.engine.target import Target
 from dbcache.stats import Stats, logger
+
+MakeSession = Callable[[Installation, Scope | None], Session]
 
 
 def enable_cache(
@@ -67,19 +69,19 @@ def enable_cache(
     """
     config = given_config(config, settings)
     found = Target(target, blocks, each_list, group, valid_tokens, guidance_group)
-    standing_session = _standing_session(found.pipe, scheduler, steps, calls_per_step, _told(boundary))
+    unscoped_session = _unscoped_session(found.pipe, scheduler, steps, calls_per_step, _told(boundary))
     if not (on_request is None or callable(on_request)) or inspect.iscoroutinefunction(on_request):
         raise TypeError(f"on_request is {on_request!r}, but must be a plain function that takes a request's stats")
     found.describe(unless_switched_off(config))
     if config.enabled and switched_off():
         logger.warning("the cache is off, because DBCACHE_ENABLED is false")
-    with routing.lock:
+    with ownership.lock:
         installation = routing.installation_of(found.keys[0])
         if installation is None or installation.target.keys != found.keys:
             disable_cache(target)
             installation = Installation(config, found)
         installation.config, installation.target = config, found
-        routing.install(installation, standing_session(installation), on_request)
+        routing.install(installation, unscoped_session(installation, None), on_request)
         handle: Cache = installation.handle or Cache(installation)
         installation.handle = handle
     return handle
@@ -87,7 +89,7 @@ def enable_cache(
 
 def disable_cache(target: Any) -> None:
     """Undo `enable_cache`. Does nothing where the cache is not on."""
-    with routing.lock:
+    with ownership.lock:
         for given in target if isinstance(target, list | tuple) else [target]:
             for key in (given, private.uncompiled(given)) if isinstance(given, nn.Module) else (given,):
                 if installation := routing.installation_of(key):
@@ -148,21 +150,17 @@ class Cache:
         if sum(each is not None for each in (steps, scheduler, sigmas)) != 1:
             raise ValueError("cache.request needs one of sigmas=, scheduler=, or steps= with cache.step(i) in the loop")
         told = _told(boundary, guidance)
+        scope = Scope(self._installation.target.called_models(), Generator.of_caller(), entry)
         if steps is not None:
             told = replace(told, steps=_count("steps", steps))
-            session: Session = MarkedSession(self._installation)
+            session: Session = MarkedSession(self._installation, scope)
         elif sigmas is not None:
             lists = read_sigma_lists(sigmas)
-            session = SigmaSession(self._installation, lambda: (sigmas, lists), told)
+            session = SigmaSession(self._installation, scope, lambda: (sigmas, lists), told)
         else:
             is_function = callable(scheduler) and not (hasattr(scheduler, "step") or hasattr(scheduler, "sigmas"))
-            if is_function and isinstance(scheduler(), list):
-                session = SchedulerSession.on_list(self._installation, scheduler, told)
-            else:
-                session = _session_on(scheduler if is_function else lambda: scheduler, told)(self._installation)
-        session.entry = entry
-        session.generator = Generator.of_caller()
-        with routing.scope(session) if self._enabled else nullcontext():
+            session = _session_on(scheduler if is_function else lambda: scheduler, told)(self._installation, scope)
+        with routing.scoped(session) if self._enabled else nullcontext():
             if self._enabled and steps is not None:
                 session.begin(told)
             yield
@@ -181,9 +179,7 @@ class Cache:
         return any(routing.installation_of(key) is self._installation for key in self._installation.target.keys)
 
 
-def _standing_session(
-    pipe: Any, scheduler: Any, steps: Any, calls_per_step: int, told: Schedule
-) -> Callable[[Installation], Session]:
+def _unscoped_session(pipe: Any, scheduler: Any, steps: Any, calls_per_step: int, told: Schedule) -> MakeSession:
     """What tells a bare model its steps outside `Cache.request`."""
     if steps is not None:
         if pipe is not None or scheduler is not None:
@@ -207,8 +203,12 @@ def _standing_session(
     return _session_on(weakref.ref(scheduler) if can_be_watched(scheduler) else lambda: scheduler, told)
 
 
-def _session_on(find: Callable[[], Any], told: Schedule) -> Callable[[Installation], Session]:
-    """A scheduler that is not like diffusers' own only gives its sigmas."""
+def _session_on(find: Callable[[], Any], told: Schedule) -> MakeSession:
+    """A scheduler that is not like diffusers' own only gives its sigmas. Of a list, the first tells the steps."""
+    if isinstance(find(), list):
+        return partial(
+            SchedulerSession, find=lambda: next(iter(find()), None), told=told, find_others=lambda: find()[1:]
+        )
     check_scheduler(find())
     if can_be_watched(find()):
         return partial(SchedulerSession, find=find, told=told)

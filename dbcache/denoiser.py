@@ -14,7 +14,9 @@ from dbcache.adapters.schedulers import Schedule, first_step_below
 from dbcache.adapters.sigmas import NEAR, denoiser_path, flow_sigma, locate, read_sigmas
 from dbcache.config import DBCacheConfig
 from dbcache.config.model import given_config, unless_switched_off
-from dbcache.engine.request import Clock, ModelCall, Request
+from dbcache.engine.calls import ModelCall
+from dbcache.engine.clock import Clock
+from dbcache.engine.request import Request
 from dbcache.forecast.path import Array
 from dbcache.stats import Note, Reason, Stats
 from dbcache.stepcache.loop import Loop
@@ -104,8 +106,8 @@ class CachedDenoiser:
         self._shape = x.shape
         self.stats.completed = self._step == self.stats.steps - 1
         self.stats.seconds = time.perf_counter() - self._began
-        if self.stats.completed:
-            request.check_budget()
+        if self.stats.completed and request.step_cache is not None:
+            request.step_cache.check_budget()
         return x0
 
     def give_up(self, why: str) -> None:

@@ -58,10 +58,14 @@ class Call:
     part: float  # of the way from the step's sigma to the next
     branch: str
     arguments: Mapping[str, Any]  # by name
-    signature: object  # of its arguments; stored results serve only calls with the same one
-    opens_stage: bool
-    is_new: bool  # whether the step before had no such branch, or gave it other conditioning
-    after_change: bool  # whether the step before had other branches or conditioning than the one before that
+    signature: object = None  # of its arguments; stored results serve only calls with the same one
+    opens_stage: bool = False
+    is_new: bool = True  # whether the step before had no such branch, or gave it other conditioning
+    after_change: bool = False  # whether the step before had other branches or conditioning than the one before it
+
+    @property
+    def opens_step(self) -> bool:
+        return self.opens_stage and not self.stage
 
     @property
     def key(self) -> tuple[str, str]:
@@ -99,8 +103,8 @@ def describe(name: str, model: nn.Module, stacks: list[list[nn.Module]], config:
         offloads_groups=any(private.offload_group(block)[0] is not None for block in blocks),
         patch=_patch_of(model),
     )
-    if config.enabled and (mend := private.other_cache(model, blocks)):
-        raise ValueError(f"{name} already has a cache, and two cannot work together. {mend}.")
+    if config.enabled and (fix := private.other_cache(model, blocks)):
+        raise ValueError(f"{name} already has a cache, and two cannot work together. {fix}.")
     for stack in expert.stacks if config.enabled and not config.skips_steps else ():
         own = config.for_expert(int(stack.secondary))
         if blocks == [model] and quirk.refused:

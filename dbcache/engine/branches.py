@@ -5,14 +5,14 @@ import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from dbcache.adapters.distributed import local
 from dbcache.adapters.tensors import latent_name, latent_of, leaves_of, version_of
-from dbcache.engine.trail import Mark
+from dbcache.engine.abandoned import KnownLatent
 
 _LONGEST_CYCLE = 4  # of prompts that take turns
 _NEW_AT_EACH_STEP = re.compile(r"(^|_)(t|time|timestep|sigma)s?(_|$)|^(audio_)?hidden_states$")
@@ -34,16 +34,30 @@ class Fingerprint:
         return is_same and not (surely and self._version is None)
 
 
+Inputs = dict[str, Fingerprint | float]
+
+
 @dataclass
 class Branch:
     name: str
     signature: object
-    inputs: dict[str, Fingerprint | float]  # its conditioning, by where that lies in the arguments
-    latent: Mark | None
-    earlier: list[dict[str, Fingerprint | float]] = field(default_factory=list)  # the inputs of the calls before
+    inputs: Inputs  # its conditioning, by where that lies in the arguments
+    latent: KnownLatent | None
+    earlier: list[Inputs] = field(default_factory=list)  # the inputs of the calls before
     differed: set[str] | None = None  # from the call before, if there was one
     varying: set[str] = field(default_factory=set)  # those that keep differing, as a ControlNet's signal does
     was_edited: bool = False  # so that its call computed
+
+
+class Difference(NamedTuple):
+    paths: set[str]  # of the inputs that differ
+    is_switch: bool  # whether one of them went to or from all zeros
+
+
+class Match(NamedTuple):
+    branch: Branch
+    difference: Difference
+    is_tied: bool  # whether another branch had conditioning that was as near
 
 
 class Branches:
@@ -53,8 +67,10 @@ class Branches:
         """Unless it `watches` for changes, values are compared only to tell one branch from another."""
         self._watches = watches
         self._known: dict[tuple[str, str | None], dict[str, Branch]] = {}  # by expert and the pipeline's label
-        self._before, self._now = set[tuple[str, str]](), set[tuple[str, str]]()  # each branch's expert and name
-        self._edited = self._had_changed = False
+        self._before: set[tuple[str, str]] = set()  # the last step's branches, by expert and name
+        self._now: set[tuple[str, str]] = set()
+        self._edited = False
+        self._had_changed = False
         self._first: tuple[str | None, Branch] | None = None  # the step's first call: its label, and its branch
 
     @property
@@ -74,9 +90,8 @@ class Branches:
             return False
         first = self._first[1]
         found = ((path, value) for path, value in _conditioning(arguments, ()) if path in first.inputs)
-        return not _compare({path: _mark(value, path, [first], self._watches) for path, value in found}, first.inputs)[
-            0
-        ]
+        inputs = {path: _fingerprint(value, path, [first], self._watches) for path, value in found}
+        return not _compare(inputs, first.inputs).paths
 
     def identify(
         self, expert: str, label: str | None, arguments: Mapping[str, Any], signature: object, ignored: Sequence[Tensor]
@@ -88,69 +103,90 @@ class Branches:
         known = self._known.setdefault((expert, label), {})
         free = [branch for branch in known.values() if (expert, branch.name) not in self._now]
         free.sort(key=lambda branch: (branch.signature != signature, (expert, branch.name) not in self._before))
-        latent = latent_of(arguments)
-        inputs = {path: _mark(value, path, free, self._watches) for path, value in _conditioning(arguments, ignored)}
+        conditioning = _conditioning(arguments, ignored)
+        inputs = {path: _fingerprint(value, path, free, self._watches) for path, value in conditioning}
+        latent = _known_latent(latent_of(arguments), known)
         alike = [branch for branch in free if branch.signature == signature]
-        new = Branch(free[0].name if free else _unused_name(label, known), signature, inputs, _shared(latent, known))
-        edited, doubtful = not alike, False
+
+        is_doubtful = False
         if len(alike) > 1 or (alike and self._watches):
-            tied, new.differed, switched = _nearest(inputs, alike)
-            tied = [branch for branch in tied if (expert, branch.name) in self._before] or tied
-            old, doubtful = _by_latent(new.latent, tied), len(tied) > 1 and self._had_changed
-            new.name, new.earlier = old.name, [*old.earlier, old.inputs][-_LONGEST_CYCLE + 1 :]
-            new.varying = new.differed if old.differed is None else new.differed & old.differed
-            # A fade is a change where it starts and where it ends.
-            starts = not new.differed <= old.varying
-            ends = not (old.varying & new.inputs.keys() <= new.differed or old.was_edited)
-            edited = new.was_edited = switched or starts or ends or _returns(new, old.earlier)
-        known[new.name] = new
-        self._first = self._first or (label, new)
-        self._now.add((expert, new.name))
-        self._edited |= edited
-        return new.name, edited or doubtful or (expert, new.name) not in self._before
+            match = self._match(expert, inputs, latent, alike)
+            branch = _continued(match.branch, inputs, latent, match.difference)
+            is_edited = branch.was_edited
+            is_doubtful = match.is_tied and self._had_changed
+        else:
+            branch = Branch(free[0].name if free else _unused_name(label, known), signature, inputs, latent)
+            is_edited = not alike
+
+        known[branch.name] = branch
+        self._first = self._first or (label, branch)
+        self._now.add((expert, branch.name))
+        self._edited |= is_edited
+        return branch.name, is_edited or is_doubtful or (expert, branch.name) not in self._before
+
+    def _match(self, expert: str, inputs: Inputs, latent: KnownLatent | None, branches: list[Branch]) -> Match:
+        """The branch with the fewest inputs that differ. Of several, one that the step before had."""
+        tied = [branch for branch in branches if branch.inputs == inputs]
+        least = Difference(set(), False)
+        if not tied:
+            differences = [_compare(inputs, branch.inputs) for branch in branches]
+            least = min(differences, key=lambda each: len(each.paths))
+            tied = [branch for branch, each in zip(branches, differences, strict=True) if each == least]
+        tied = [branch for branch in tied if (expert, branch.name) in self._before] or tied
+        return Match(_by_latent(latent, tied), least, len(tied) > 1)
 
 
-def _nearest(inputs: Mapping[str, Any], branches: list[Branch]) -> tuple[list[Branch], set[str], bool]:
-    """The branches with the fewest inputs that differ, those inputs, and whether one went to or from all zeros."""
-    if same := [branch for branch in branches if branch.inputs == inputs]:
-        return same, set(), False
-    found = [_compare(inputs, branch.inputs) for branch in branches]
-    best = min(found, key=lambda each: len(each[0]))
-    return [branch for branch, each in zip(branches, found, strict=True) if each == best], *best
+def _continued(old: Branch, inputs: Inputs, latent: KnownLatent | None, difference: Difference) -> Branch:
+    """A branch after its next call. An input that changes at every step is no news, until it stops changing."""
+    differed = difference.paths
+    starts_changing = not differed <= old.varying
+    stops_changing = not (old.varying & inputs.keys() <= differed or old.was_edited)
+    returns = _returns({path: inputs[path] for path in differed}, old.earlier)
+    return Branch(
+        name=old.name,
+        signature=old.signature,
+        inputs=inputs,
+        latent=latent,
+        earlier=[*old.earlier, old.inputs][-_LONGEST_CYCLE + 1 :],
+        differed=differed,
+        varying=differed if old.differed is None else differed & old.differed,
+        was_edited=difference.is_switch or starts_changing or stops_changing or returns,
+    )
 
 
-def _by_latent(latent: Mark | None, tied: list[Branch]) -> Branch:
+def _by_latent(latent: KnownLatent | None, tied: list[Branch]) -> Branch:
     """Among calls of the same conditioning, such as tiles: the first, unless another's latent is much nearer."""
-    marks = [branch.latent for branch in tied if branch.latent is not None]
-    if latent is None or len(set(marks)) < 2 or latent.start.is_meta:
+    latents = [branch.latent for branch in tied if branch.latent is not None]
+    if latent is None or len(set(latents)) < 2 or latent.start.is_meta:
         return tied[0]
-    distances = torch.stack([(mark.start - latent.start).norm() for mark in marks]).tolist()
+    distances = torch.stack([(each.start - latent.start).norm() for each in latents]).tolist()
     return tied[distances.index(min(distances)) if 2 * min(distances) < distances[0] else 0]
 
 
-def _returns(branch: Branch, earlier: list[dict[str, Any]]) -> bool:
+def _returns(changed: Inputs, earlier: list[Inputs]) -> bool:
     """Whether an input that changed has had this value before, as prompts that take turns have."""
-    changed = {path: branch.inputs[path] for path in branch.differed or ()}
-    return any(len(_compare(changed, inputs)[0]) < len(changed) for inputs in earlier)
+    return any(len(_compare(changed, inputs).paths) < len(changed) for inputs in earlier)
 
 
-def _shared(latent: Tensor | None, known: Mapping[str, Branch]) -> Mark | None:
-    """Branches that are given one latent share its mark, so that no wait for the device is spent on them."""
-    marks = (branch.latent for branch in known.values() if branch.latent is not None)
-    return None if latent is None else next((mark for mark in marks if mark.is_of(latent)), None) or Mark(latent)
+def _known_latent(latent: Tensor | None, known: Mapping[str, Branch]) -> KnownLatent | None:
+    """Branches that are given one latent share what is known of it, so that no wait for the device is spent on them."""
+    latents = (branch.latent for branch in known.values() if branch.latent is not None)
+    return (
+        None if latent is None else next((each for each in latents if each.is_of(latent)), None) or KnownLatent(latent)
+    )
 
 
-def _compare(now: Mapping[str, Any], then: Mapping[str, Any]) -> tuple[set[str], bool]:
+def _compare(now: Mapping[str, Any], then: Mapping[str, Any]) -> Difference:
     """This waits for the device if a tensor is another object than before."""
     other = [path for path in now if now[path] != then.get(path)]
     pairs = {path: (now[path].sums, then[path].sums) for path in other if isinstance(now[path], Fingerprint)}
     tests = [torch.stack([(a == b).all(), a.any() != b.any()]) for a, b in pairs.values() if not a.is_meta]
     answers = torch.stack([each.to(tests[0].device) for each in tests]).tolist() if tests else []
     equal = {path for path, (is_equal, _) in zip(pairs, answers, strict=False) if is_equal}
-    return set(other) - equal, any(switched for _, switched in answers)
+    return Difference(set(other) - equal, any(switched for _, switched in answers))
 
 
-def _mark(value: Tensor | float, path: str, branches: list[Branch], surely: bool) -> Fingerprint | float:
+def _fingerprint(value: Tensor | float, path: str, branches: list[Branch], surely: bool) -> Fingerprint | float:
     if not isinstance(value, Tensor):
         return value
     earlier = (branch.inputs.get(path) for branch in branches)

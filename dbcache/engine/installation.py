@@ -53,7 +53,7 @@ class Installation:
         _stats.set(WeakKeyDictionary({**_stats.get({}), self: stats}))
         return stats
 
-    def open_request(self, schedule: Schedule, timesteps: TimestepReader, *, standing: bool) -> Request | None:
+    def open_request(self, schedule: Schedule, timesteps: TimestepReader, *, is_scoped: bool) -> Request | None:
         """None for a single step, which is a server's warm-up and leaves no trace."""
         config = self.config_in_force()
         experts, ranks = self.target.describe_on_all_ranks(config), self.target.ranks(config)
@@ -68,5 +68,5 @@ class Installation:
             valid_tokens=self.target.valid_tokens(config),
             timesteps=timesteps,
             recording=current_recording.get(),
-            standing=standing,
+            may_be_abandoned=not is_scoped,
         )

@@ -2,9 +2,8 @@
 
 import logging
 import time
-from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -13,14 +12,15 @@ from torch import Tensor
 from dbcache.adapters.distributed import SyncGroup
 from dbcache.adapters.experts import Call, Expert, check_latent, plain_expert
 from dbcache.adapters.schedulers import Schedule
-from dbcache.adapters.tensors import latent_of, signature_of
+from dbcache.adapters.tensors import latent_of
 from dbcache.adapters.timesteps import TimestepReader
 from dbcache.blockcache.cache import BlockCache
 from dbcache.config import DBCacheConfig
 from dbcache.config.model import plain_values
-from dbcache.engine.branches import Branches
+from dbcache.engine.abandoned import LatentCheck, SchedulerCheck
+from dbcache.engine.calls import CallNamer, ModelCall, uncached_call
+from dbcache.engine.clock import MAX_BRANCHES, Clock
 from dbcache.engine.loops import LoopReader
-from dbcache.engine.trail import Continuity, Trail
 from dbcache.hooks import Args, Kwargs, Method
 from dbcache.stats import Decision, Note, Reason, Stats, Verdict, logger
 from dbcache.stepcache.cache import StepCache
@@ -28,8 +28,6 @@ from dbcache.stepcache.loop import Loop
 from dbcache.stepcache.payback import Payback
 from dbcache.stepcache.recording import Recording
 
-# More calls than this in one step are steps that we fail to see, and each would hold tensors of its own.
-MAX_BRANCHES = 16
 _CONTROLNET = plain_expert("controlnet")
 _NOT_FINITE = Note(
     "probe_not_finite", "the probe saw NaN or infinity, or a residual of zero, so those steps were computed"
@@ -41,31 +39,11 @@ _STUCK = Note(
 )
 
 
-class ModelCall(NamedTuple):
-    model: object  # an expert, or else a ControlNet
-    arguments: Mapping[str, Any]  # by name
-    timestep: Tensor | None
-    branch: str | None  # the pipeline's name for it
-    run: Method
-
-
 class OpenCall(NamedTuple):
     """A call whose step and branch are known, and which has no output yet."""
 
     call: Call
     uncached: Reason | None  # why neither cache may skip or store it
-
-
-@dataclass
-class Clock:
-    """Where a request is: its step, counted from 0 over those that run, and the model calls made there."""
-
-    step: int = 0
-    stage: int = 0  # above 0 for a sampler's further calls within the step
-    part: float = 0  # of the way to the next step
-    calls: Counter[tuple[str, str | None]] = field(default_factory=Counter)  # by expert and branch name
-    writes: int = 0  # the calls that write a KV cache
-    is_open: bool = False  # whether a branch has been called
 
 
 class Request:
@@ -80,9 +58,9 @@ class Request:
         timesteps: TimestepReader | None = None,
         loop: Loop | None = None,
         recording: Recording | None = None,
-        standing: bool = False,
+        may_be_abandoned: bool = False,
     ) -> None:
-        """A `standing` request has no block of code around it, to tell its calls from others."""
+        """With no `with` block or pipeline call around it, a request `may_be_abandoned` without a sign."""
         self.schedule = schedule
         self.clock = Clock()
         self.stats = Stats(schedule.steps, config=plain_values(config))
@@ -91,8 +69,7 @@ class Request:
         self._is_trial = recording is not None
         self._began = time.perf_counter()
         self._expert: Expert | None = None  # of the latest step's first call
-        self._answered = -1  # the step of the latest call, if that returned
-        self._changed = False  # whether the branches or their conditioning have, since the last step opened
+        self._answered: int | None = None  # the step of the latest call, if that returned
         self._off = Reason.DISABLED  # why there is no cache
         self._cache: BlockCache | StepCache | None = None
         self._payback: Payback | None = None
@@ -114,12 +91,17 @@ class Request:
             ranks.require_same(facts | {"an error": str(error)})  # no rank may leave before the others know
             raise
         ranks.require_same(facts | {"an error": None})
-        self._branches = Branches(watches=self._reader is not None)
-        self._trail: Trail | Continuity | None = None
-        if standing and config.enabled and schedule.scheduler is not None:
-            self._trail = Trail(schedule)
-        elif standing and isinstance(self._cache, StepCache):
-            self._trail = Continuity()
+        self._namer = CallNamer(watches_for_changes=self._reader is not None)
+        self._loop_check: SchedulerCheck | LatentCheck | None = None
+        if may_be_abandoned and config.enabled and schedule.scheduler is not None:
+            self._loop_check = SchedulerCheck(schedule)
+        elif may_be_abandoned and isinstance(self._cache, StepCache):
+            self._loop_check = LatentCheck()
+
+    @property
+    def step_cache(self) -> StepCache | None:
+        """None under the threshold rule, and once the request runs uncached."""
+        return self._cache if isinstance(self._cache, StepCache) else None
 
     @property
     def skips_steps(self) -> bool:
@@ -137,16 +119,24 @@ class Request:
         """The first half of an expert's call, for a host that must know whether it `skips` before it can run it."""
         expert = self._experts[id(given.model)]
         arguments = {name: value for name, value in given.arguments.items() if name not in expert.quirk.scratch}
+        given = given._replace(arguments=arguments)
+        clock = self.clock
         writes = expert.writes_cache(arguments)
         latent = latent_of(arguments)
-        foreign = not writes and self._is_foreign(given.timestep, latent)
-        if self._cache is not None and self.clock.step == 0:
+        is_foreign = not writes and self._is_foreign(given.timestep, latent)
+        if self._cache is not None and clock.step == 0:
             check_latent(expert, latent)
-        if not (writes or self.clock.calls or self.clock.stage or self.clock.writes):
+        if clock.awaits_first_call and not writes:
             self._follow_expert(expert)
-        call = self._identify(expert, given, arguments, writes=writes, foreign=foreign)
-        self._answered = -1
-        return OpenCall(call, self._why_uncached(writes=writes, foreign=foreign))
+        place = clock.count(expert.name, given.branch, writes=writes)
+        if self._cache is None or writes or clock.has_too_many_calls:
+            call = uncached_call(given, expert, clock, place)
+        else:
+            call = self._name(given, expert)
+            call = replace(call, is_new=True) if is_foreign else call
+            self._open_step_at(call, given)
+        self._answered = None
+        return OpenCall(call, self._why_uncached(writes=writes, foreign=is_foreign))
 
     def skips(self, opened: OpenCall) -> bool:
         """Whether `answer` will do without the model."""
@@ -178,35 +168,18 @@ class Request:
         if self._reader is not None:
             self._reader.on_scheduler_step(args, kwargs)
         result = method(*args, **kwargs)
-        if isinstance(self._trail, Trail):
-            self._trail.stepped(args[2] if len(args) > 2 else kwargs.get("sample"), result)
+        if isinstance(self._loop_check, SchedulerCheck):
+            self._loop_check.stepped(args[2] if len(args) > 2 else kwargs.get("sample"), result)
         return result
 
     def repeats_first_call(self, given: ModelCall) -> bool:
         """Whether a call has the conditioning of the step's first."""
-        return self._branches.repeats_first(given.branch, given.arguments)
+        return self._namer.repeats_first(given)
 
     def cannot_follow(self, problem: str) -> None:
         """From here on, skipped steps are plain reuse."""
         if self._reader is not None:
             self._reader.cannot_follow(problem)
-
-    def require(self, step: int, *, turns: bool = False) -> None:
-        """Have a step that has not opened yet compute, within the budget. Unlike at a jump, the forecast goes on.
-
-        If the latent `turns` there, as when guidance sets in, the computed steps lie closer for a while.
-        """
-        if isinstance(self._cache, StepCache):
-            self._cache.require(step, turns=turns)
-
-    def paybacks(self) -> list[Tensor | None]:
-        """What each stream's outputs carry in this step, for a host that shows them or hands them on."""
-        return self._cache.paybacks() if isinstance(self._cache, StepCache) else []
-
-    def check_budget(self) -> None:
-        """For a host that cannot tell which call of the last step is the last."""
-        if isinstance(self._cache, StepCache):
-            self._cache.check_budget()
 
     def stop_caching(self, reason: Reason = Reason.UNFOLLOWED) -> None:
         """From here on, every call computes."""
@@ -224,8 +197,10 @@ class Request:
         """Free every tensor, and finish the stats."""
         cache = self._cache
         payback = self._payback
-        self._cache = self._payback = self._trail = None
-        self._branches = Branches(watches=False)
+        self._cache = None
+        self._payback = None
+        self._loop_check = None
+        self._namer = CallNamer(watches_for_changes=False)
         self.stats.completed = self._answered == self.schedule.steps - 1
         self.stats.seconds = time.perf_counter() - self._began
         if cache is None:
@@ -241,9 +216,12 @@ class Request:
             logger.debug("%s", self.stats)
 
     def _on_controlnet_call(self, given: ModelCall) -> Any:
-        if not isinstance(self._cache, StepCache) or torch.is_grad_enabled() or self.clock.calls.total() > MAX_BRANCHES:
+        step_cache = self.step_cache
+        if step_cache is None or torch.is_grad_enabled() or self.clock.has_too_many_calls:
             return given.run()
-        return self._cache.on_controlnet_call(self._name(_CONTROLNET, given, given.arguments, False), given.run)
+        call = self._name(given, _CONTROLNET)
+        self._open_step_at(call, given)
+        return step_cache.on_controlnet_call(call, given.run)
 
     def _why_uncached(self, *, writes: bool, foreign: bool) -> Reason | None:
         if self._cache is None:
@@ -252,17 +230,17 @@ class Request:
             return Reason.GRADIENTS
         if writes:
             return Reason.SIDE_EFFECT
-        if self.clock.calls.total() > MAX_BRANCHES:
+        if self.clock.has_too_many_calls:
             return Reason.TOO_MANY_CALLS
         if foreign and isinstance(self._cache, BlockCache):
             return Reason.NEW_BRANCH
         return None
 
     def _is_foreign(self, timestep: Tensor | None, latent: Tensor | None) -> bool:
-        if self._trail is None:
+        if self._loop_check is None:
             return False
         shared = latent if self._ranks.same_input else None  # all ranks must come to the same answer
-        return self._trail.is_foreign(self.clock.step, self.clock.calls.total(), shared, timestep)
+        return self._loop_check.is_foreign(self.clock.step, self.clock.calls.total(), shared, timestep)
 
     def _follow_expert(self, expert: Expert) -> None:
         """At a step's first call."""
@@ -276,52 +254,21 @@ class Request:
         if self._reader is not None:
             self._reader.expert_changes(self.clock.step)
 
-    def _identify(
-        self, expert: Expert, given: ModelCall, arguments: Mapping[str, Any], *, writes: bool, foreign: bool
-    ) -> Call:
-        """A call that writes a KV cache is no branch, and nor is one of too many."""
-        clock = self.clock
-        name = given.branch or str(clock.calls[expert.name, given.branch])
-        if writes:
-            clock.writes += 1
-        else:
-            clock.calls[expert.name, given.branch] += 1
-        if self._cache is None or writes or clock.calls.total() > MAX_BRANCHES:
-            return Call(expert, clock.step, clock.stage, clock.part, name, arguments, None, False, True, False)
-        return self._name(expert, given, arguments, foreign)
+    def _name(self, given: ModelCall, expert: Expert) -> Call:
+        step_cache = self.step_cache
+        ignored = [] if step_cache is None else step_cache.not_conditioning(given.arguments)
+        return self._namer.name(given, expert, self.clock, ignored)
 
-    def _name(self, expert: Expert, given: ModelCall, arguments: Mapping[str, Any], foreign: bool) -> Call:
-        """Find a call's branch. The first call of a step opens it."""
-        clock = self.clock
-        opens_stage = not clock.is_open
-        opens_step = opens_stage and not clock.stage
-        clock.is_open = True
-        if opens_stage:
-            self._changed |= self._branches.next_step()
-        signature = signature_of(arguments), torch.is_inference_mode_enabled()
-        ignored = self._cache.not_conditioning(arguments) if isinstance(self._cache, StepCache) else []
-        name, is_new = self._branches.identify(expert.name, given.branch, arguments, signature, ignored)
-        call = Call(
-            expert=expert,
-            step=clock.step,
-            stage=clock.stage,
-            part=clock.part,
-            branch=name,
-            arguments=arguments,
-            signature=signature,
-            opens_stage=opens_stage,
-            is_new=is_new or foreign,
-            after_change=self._changed,
-        )
-        if self._reader is not None and not clock.stage:
-            if expert is not _CONTROLNET:
-                self._reader.on_model_call(clock.step, clock.calls.total() == 1, given.timestep, _rows_of(arguments))
-            listener = self._cache if isinstance(self._cache, StepCache) else self._payback
-            if opens_step and listener is not None:
-                listener.open_step(call, self._reader.loop)
-        if opens_step:
-            self._changed = False
-        return call
+    def _open_step_at(self, call: Call, given: ModelCall) -> None:
+        """Learn of the loop from a call. At a step's first, the cache decides whether the step computes."""
+        if self._reader is None or call.stage:
+            return
+        if call.expert is not _CONTROLNET:
+            is_first = self.clock.calls.total() == 1
+            self._reader.on_model_call(call.step, is_first, given.timestep, _rows_of(call.arguments))
+        listener = self.step_cache or self._payback
+        if call.opens_step and listener is not None:
+            listener.open_step(call, self._reader.loop)
 
     def _compute(self, call: Call, run: Method, reason: Reason) -> Any:
         """A call that neither cache may skip or store."""

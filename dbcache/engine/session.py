@@ -3,6 +3,7 @@
 import weakref
 from contextlib import ExitStack
 from contextvars import ContextVar
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
@@ -10,9 +11,11 @@ from torch import nn
 from dbcache.adapters.schedulers import Schedule
 from dbcache.adapters.timesteps import Position, TimestepReader
 from dbcache.engine.callers import Generator
+from dbcache.engine.calls import ModelCall
+from dbcache.engine.clock import Clock
 from dbcache.engine.entry import Entry
 from dbcache.engine.installation import Installation
-from dbcache.engine.request import Clock, ModelCall, Request
+from dbcache.engine.request import Request
 from dbcache.stats import Stats, logger
 
 _NO_STEPS = (
@@ -22,15 +25,24 @@ _NO_STEPS = (
 _entered = ContextVar[tuple[weakref.ref["Session"], ...]]("dbcache_sessions", default=())
 
 
+@dataclass(frozen=True)
+class Scope:
+    """The block of code that a session lasts for: a pipeline's call, or a `with cache.request(...)` block."""
+
+    models: tuple[nn.Module, ...]  # all its caller's calls of these are the session's
+    generator: Generator | None = None  # that holds the block
+    entry: Entry | None = None
+
+
 def callers_sessions() -> list["Session"]:
     """The open ones that this thread or asyncio task has entered, the latest first.
 
     Generators share their thread's context, so a session that waits in one is left out, or else comes last.
     """
-    waiting = {each: each.generator is not None and each.generator.is_suspended for each in _open_sessions()}
-    return sorted(
-        (each for each in waiting if not (waiting[each] and each.calls_from_generator)), key=waiting.__getitem__
-    )
+    sessions = _open_sessions()
+    running = [each for each in sessions if not each.waits_in_generator]
+    waiting = [each for each in sessions if each.waits_in_generator and not each.calls_from_generator]
+    return running + waiting
 
 
 def _open_sessions() -> list["Session"]:
@@ -40,23 +52,38 @@ def _open_sessions() -> list["Session"]:
 class Session:
     """Holds one request at a time. A subclass tells when one begins and when its step moves on: this class opens none.
 
-    A scoped session lasts for a block of code, and takes all its caller's calls of `models`. A standing one belongs
-    to a bare model, and lasts until its scheduler is set anew or dropped.
+    A session with a `scope` lasts for that block of code. One without belongs to a bare model, whose loop has no block
+    around it, and lasts until its scheduler is set anew or dropped.
     """
 
-    def __init__(self, installation: Installation) -> None:
-        self.installation, self.is_open = installation, True
-        self.models: tuple[nn.Module, ...] = ()  # of a scoped session
+    def __init__(self, installation: Installation, scope: Scope | None) -> None:
+        self.installation = installation
+        self.scope = scope
+        self.is_open = True
         self.request: Request | None = None
         self.timesteps = TimestepReader()
-        self.thread: int | None = None  # of a standing session that serves one, and has no scheduler to tell it by
-        self.generator: Generator | None = None  # that holds a scoped session's block
-        self.calls_from_generator = False  # whether it calls the model itself, and does not just mark the steps
-        self.entry: Entry | None = None  # of a scoped session
-        self.is_in_call = False  # of the entry
+        self.calls_from_generator = False  # whether its generator calls the model, and does not just mark the steps
         self.hooks = ExitStack()  # those that last no longer than the session
-        self._model_was_called, self._stray_calls = False, 0
+        self._model_was_called = False
+        self._stray_calls = 0
         self._unreported: Stats | None = None
+
+    @property
+    def is_scoped(self) -> bool:
+        return self.scope is not None
+
+    @property
+    def generator(self) -> Generator | None:
+        return None if self.scope is None else self.scope.generator
+
+    @property
+    def waits_in_generator(self) -> bool:
+        return self.generator is not None and self.generator.is_suspended
+
+    @property
+    def thread(self) -> int | None:
+        """The one that an unscoped session serves, if it has no scheduler to be known by."""
+        return None
 
     @property
     def scheduler(self) -> Any:
@@ -64,7 +91,7 @@ class Session:
 
     def takes(self, obj: object) -> bool:
         """Whether the calls of this model or scheduler are a scoped session's."""
-        return any(obj is model for model in self.models)
+        return self.scope is not None and any(obj is model for model in self.scope.models)
 
     def enter(self) -> None:
         _entered.set(tuple(map(weakref.ref, dict.fromkeys([self, *_open_sessions()]))))
@@ -75,7 +102,7 @@ class Session:
             return
         self._report()
         try:
-            self.request = self.installation.open_request(schedule, self.timesteps, standing=not self.models)
+            self.request = self.installation.open_request(schedule, self.timesteps, is_scoped=self.is_scoped)
         except Exception:
             self._unreported = self.installation.publish(None)
             self.end()
@@ -93,10 +120,11 @@ class Session:
 
     def end(self) -> None:
         """End the request. A scoped session reports it later, since the rest of its block may still fail."""
-        request, self.request = self.request, None
+        request = self.request
+        self.request = None
         if request is not None:
             request.close()
-        if not self.models:
+        if not self.is_scoped:
             self._report()
 
     def close(self, *, failed: bool = False) -> None:
@@ -108,7 +136,8 @@ class Session:
             self.installation.publish(self._unreported)
         self._report()
         self.is_open = False
-        self.generator = None
+        if self.scope is not None:  # a generator's frame holds its variables
+            self.scope = replace(self.scope, generator=None)
         self.hooks.close()
 
     def on_model_call(self, call: ModelCall) -> Any:
@@ -128,7 +157,8 @@ class Session:
             logger.warning(_NO_STEPS)
 
     def _report(self) -> None:
-        stats, self._unreported = self._unreported, None
+        stats = self._unreported
+        self._unreported = None
         if stats is not None and (on_request := self.installation.find_callback()) is not None:
             try:
                 on_request(stats)

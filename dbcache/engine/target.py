@@ -65,9 +65,10 @@ class Target:
             return find_experts(self.pipe)
         return {name: model for name, reference in self._keys.items() if (model := reference()) is not None}
 
-    def controlnets(self) -> list[nn.Module]:
+    def called_models(self) -> tuple[nn.Module, ...]:
+        """The experts, and then a pipeline's ControlNet."""
         controlnet = getattr(self.pipe, "__dict__", {}).get("controlnet")
-        return [controlnet] if isinstance(controlnet, nn.Module) else []
+        return (*self.models().values(), *([controlnet] if isinstance(controlnet, nn.Module) else []))
 
     def identities(self) -> dict[str, Identity]:
         models = self.models().items()

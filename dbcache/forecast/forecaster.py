@@ -1,25 +1,26 @@
 """The forecast of one output at skipped steps, and the payback of its error.
 
 Each guidance branch has a history of its own, and all use the same coefficients. So the loop's guidance, whatever
-its scale and its state, makes the guided forecast by itself. Tensors have a row for each sample.
+its scale and its state, makes the guided forecast by itself. Tensors have a row for each sample. The numbers in
+brackets are those of the equations in docs/speedup.md.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
 from torch import Tensor
 
 from dbcache.forecast import constants
 from dbcache.forecast.batch import Batch
-from dbcache.forecast.path import Array
+from dbcache.forecast.path import Array, Path
+from dbcache.forecast.payback import MOVES, GapPayback, mix, payback_over
 from dbcache.forecast.prediction import Conversion
 from dbcache.forecast.prior import Gap, Prior
 
 BranchKey = tuple[str, str]  # an expert, and one of its guidance branches
 
-MOVES = 2  # in a forecast; a third gains nothing
+AS_GIVEN = Conversion(1, 0, 1)
 
 
 class LastCall(NamedTuple):
@@ -44,16 +45,24 @@ class History:
         return [each for each in held if isinstance(each, Tensor)]
 
 
-class GapPayback(NamedTuple):
-    """What all branches share at a computed step."""
+class ModelInput(NamedTuple):
+    """One call, as far as it concerns one output."""
 
-    share: Tensor  # how far the new move is the model's own
-    of_moves: list[Tensor]  # the shift of x as a mix of the earlier moves and the new one. Empty after no gap
-    dv_dx: Tensor
+    branch: BranchKey
+    step: int
+    stage: int  # 0 at the step's own sigma. Some samplers make further calls within a step
+    part: float  # of the way from the step's sigma to the next
+    is_new: bool  # whether the branch is, or has other conditioning
+    latent: Tensor | None  # None if no input has the output's layout
+
+
+class Forecast(NamedTuple):
+    output: Tensor  # as the model would give it
+    v: Tensor
 
 
 class Forecaster:
-    """Call `open_computed_step` and then `update` for each branch, or at a skipped step `predict` for each."""
+    """Call `open_computed_step` and then `update` for each branch, or at a skipped step `forecast` for each."""
 
     def __init__(self, prior: Prior, step: int) -> None:
         """`step` is the first that computes."""
@@ -62,14 +71,27 @@ class Forecaster:
         self.histories: dict[BranchKey, History] = {}
         self.gaps: list[Gap] = []  # over which the moves were made
         self.last_computed = step
+        self._knows_prediction = False
         self._forecast: Array | None = None  # (4) from that step on: a row for each step, a column for each move
         self._payback: GapPayback | None = None  # None at a step where v has jumped
         self._paying = range(0)  # the steps whose outputs carry the shift
         self._rate = 0.0  # at which they carry it
         self._unpaid = 0.0  # the part of the earlier shift that was left at the last computed step
 
+    def forecast(self, given: ModelInput, trust: Tensor | None) -> Forecast:
+        """For a skipped call. There is no `trust` until the first step has been read, and the output is reused."""
+        if trust is None:
+            reused = self.histories[given.branch].v
+            return Forecast(reused.clone(), reused)
+        x = self.follow_latent(given)
+        v = self.predict(given.branch, given.step, max(given.part, 0) if given.stage else 0, trust)
+        return Forecast(self.to_output(given, x, v), v)
+
     def predict(self, branch: BranchKey, step: int, part: float, trust: Tensor) -> Tensor:
-        """(4) The v for a skipped call, `part` of the way through its step. It is a new tensor."""
+        """(4) The last computed v, plus its last moves as far as they are trusted, plus this step's payback.
+
+        The call lies `part` of the way through its step. The result is a new tensor.
+        """
         history = self.histories[branch]
         if not history.moves:
             v = self.with_shift(branch, step, history.v)
@@ -101,7 +123,9 @@ class Forecaster:
         self._unpaid = 0.0 if abs(1 - paid) < 1e-6 else float(1 - paid)
         self._payback = None
         if share is not None:
-            self._payback = self._payback_over(gap, trust, share)
+            has_forecast = self.gaps and step > self.last_computed + 1
+            fed = self._forecast_table()[1 : step - self.last_computed] if has_forecast else None
+            self._payback = payback_over(gap, self.gaps, fed, self.prior, trust, share)
             self.gaps = [*self.gaps, gap][-MOVES:]
         elif step != self.prior.path.switch:  # the next expert carries on in the same direction
             self.gaps = []
@@ -164,17 +188,64 @@ class Forecaster:
         """Other branches are dropped."""
         self.histories = {names[branch]: history for branch, history in self.histories.items() if branch in names}
 
-    def follow_latent(self, branch: BranchKey, x: Tensor, sigma: float, conversion: Conversion) -> None:
-        """Move a branch's last v by what the latent alone tells of it. Its moves are what is left beyond that."""
-        history = self.histories[branch]
-        if (last := history.last_call) is None:
-            return
+    def conversion(self, step: int, sigma: float | None = None) -> Conversion:
+        """Between the model's input and output, and x and v. By default, at the step's own sigma."""
+        if not self._knows_prediction:
+            return AS_GIVEN
+        path = self.prior.path
+        return path.prediction(step, path.sigma[step] if sigma is None else sigma)
+
+    def conversion_of(self, given: ModelInput) -> Conversion:
+        return self.conversion(given.step, self._sigma(given))
+
+    def begin_converting(self, path: Path, batch: Batch, step: int) -> None:
+        """The first `step` has shown what the model predicts. Until now, inputs and outputs were kept as given."""
+        self.prior = Prior(path, self.prior.size)
+        self.batch = batch
+        self._knows_prediction = True
+        conversion = self.conversion(step)
+        for history in self.histories.values():
+            latent = None if history.last_call is None else history.last_call.x
+            history.v = conversion.v(latent, history.v)
+            if latent is not None:
+                history.last_call = LastCall(conversion.x(latent), history.v, path.sigma[step], conversion)
+
+    @property
+    def follows_latent(self) -> bool:
+        """Whether the latent alone tells something of the next v."""
+        path = self.prior.path
+        return path.adds_noise or path.may_stray or self.conversion(0).is_preconditioned
+
+    def follow_latent(self, given: ModelInput) -> Tensor | None:
+        """Move a branch's last v by what the latent alone tells of it. Returns x, if the next call will need it."""
+        if given.latent is None or (self._knows_prediction and not self.follows_latent):
+            return None
+        conversion = self.conversion_of(given)
+        x = conversion.x(given.latent)
+        history = self.histories.get(given.branch)
+        if not self._knows_prediction or given.is_new or history is None or history.last_call is None:
+            return x
+        last = history.last_call
+        sigma = self._sigma(given)
         if self.prior.path.adds_noise:  # which is what Euler's method does not explain of x
             noise = (x - last.x).sub_(last.v, alpha=sigma - last.sigma).nan_to_num_(0, 0, 0)
             history.v = history.v.add(noise, alpha=(1 - constants.CONSTANTS.follows_noise) / max(sigma, 1e-3))
         else:  # the same output gives another v
             output = history.v.sub(last.x, alpha=last.conversion.from_x).div_(last.conversion.from_output)
             history.v = output.mul_(conversion.from_output).add_(x, alpha=conversion.from_x)
+        return x
+
+    def to_output(self, given: ModelInput, x: Tensor | None, v: Tensor) -> Tensor:
+        """Convert the v that the loop is to get. `x` is what `follow_latent` returned."""
+        conversion = self.conversion_of(given)
+        if x is not None and (self._knows_prediction or not given.stage):
+            self.histories[given.branch].last_call = LastCall(x, v, self._sigma(given), conversion)
+        output = conversion.output(given.latent, v)
+        return output.clone() if output is v and x is not None else output
+
+    def _sigma(self, given: ModelInput) -> float:
+        start, end = self.prior.path.sigma[given.step : given.step + 2]
+        return float(start + given.part * (end - start))
 
     def _forecast_table(self) -> Array:
         if self._forecast is None:
@@ -182,28 +253,3 @@ class Forecaster:
                 self.gaps, range(self.last_computed, self.prior.path.steps + 1), self.last_computed
             )
         return self._forecast
-
-    def _payback_over(self, gap: Gap, trust: Tensor, share: Tensor) -> GapPayback:
-        """(6) The gap as it can be interpolated now, less what was forecast for it."""
-        start, end = gap
-        stiffness, yielding = self.prior.dv_dx(end)
-        dv_dx = stiffness - trust * yielding
-        if end == start + 1:
-            return GapPayback(share, [], dv_dx)
-        weight = self.prior.path.weight[start + 1 : end]
-        interpolated = np.zeros(len(self.gaps) + 1)
-        interpolated[-MOVES:] = weight @ self.prior.forecast([*self.gaps, gap][-MOVES:], range(start + 1, end), start)
-        forecast = np.zeros(len(self.gaps) + 1)
-        if self.gaps:
-            forecast[:-1] = weight @ self._forecast_table()[1 : end - start]
-        # The new v is part of the shift, and the shift changes it: the two are solved together.
-        gain = share / (1 - dv_dx * min(float(interpolated[-1]), 0)).clamp(min=0.3)
-        pairs = zip(interpolated.tolist(), forecast.tolist(), strict=True)
-        return GapPayback(share, [gain * (true - trust * fed) for true, fed in pairs], dv_dx)
-
-
-def mix(tensors: Sequence[Tensor], factors: Sequence[Tensor]) -> Tensor:
-    total = tensors[0] * factors[0]
-    for tensor, factor in zip(tensors[1:], factors[1:], strict=False):
-        total.addcmul_(tensor, factor)
-    return total

@@ -1,4 +1,9 @@
-"""The step cache: whole model calls are skipped, on a plan, and their outputs are forecast."""
+"""The step cache: whole model calls are skipped, on a plan, and their outputs are forecast.
+
+The request calls `open_step` at each step's first call, and then `on_model_call` for every call. At a computed step
+the model runs, and each of its outputs goes into the history of a `Forecaster`. At a skipped step that history gives
+the output. A stream is an output that the loop steps on, such as the video or the audio.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -7,6 +12,7 @@ from torch import Tensor
 
 from dbcache.adapters.distributed import SyncGroup
 from dbcache.adapters.experts import Call, Expert, Record
+from dbcache.adapters.tensors import fill, tensors_of
 from dbcache.config import DBCacheConfig
 from dbcache.config.rules import BUDGETS
 from dbcache.hooks import Method
@@ -74,7 +80,9 @@ class StepCache:
         changed = call.is_new or (call.after_change and self._computed is None)
         if planner.computed:
             is_new_plan = self._replan(call.step, loop)
-            changed, planner.plan, _ = outputs.open_step(call, planner.plan, is_new_plan=is_new_plan, changed=changed)
+            agreed = outputs.open_step(call, planner.plan, is_new_plan=is_new_plan, changed=changed)
+            changed = agreed.changed
+            planner.plan = agreed.plan
         if begins:
             self._begin(call.step, loop)
         if outputs.problem is not None:
@@ -96,7 +104,7 @@ class StepCache:
         if self.skips(call):
             self._planner.charge(expert.size, call.stage, None)
             self._record(call, expert.name, Verdict(True, Reason.PLAN), 0, expert.size)
-            return self._outputs.forecast(call)
+            return self._forecast(call)
 
         stored = self._outputs.stored.get(call.key)
         reason = self._why_computed(call, is_new_shape=stored is not None and stored.signature != call.signature)
@@ -120,13 +128,19 @@ class StepCache:
     def hand_over(self, old: Expert, new: Expert) -> None:
         self._outputs.hand_over(old.name, new.name)
 
-    def require(self, step: int, *, turns: bool) -> None:
+    def require(self, step: int, *, turns: bool = False) -> None:
+        """Have a step that has not opened yet compute, within the budget. Unlike at a jump, the forecast goes on.
+
+        If the latent `turns` there, as when guidance sets in, the computed steps lie closer for a while.
+        """
         self._planner.require(step, turns=turns)
 
     def paybacks(self) -> list[Tensor | None]:
+        """What each stream's outputs carry in this step, for a host that shows them or hands them on."""
         return self._outputs.paybacks()
 
     def check_budget(self) -> None:
+        """For a host that cannot tell which call of the last step is the last."""
         self._planner.conclude(further_calls=1)
 
     def close(self, *, completed: bool) -> None:
@@ -134,6 +148,20 @@ class StepCache:
         self._controlnet = ControlNet()
         if completed:
             self._planner.conclude()
+
+    def _forecast(self, call: Call) -> Any:
+        """A skipped call's output: the branch's last computed one, with a forecast in the place of each stream."""
+        stored = self._outputs.stored[call.key]
+        kept = tensors_of(stored.template)
+        tensors = list(kept)
+        for stream, layout in self._outputs.streams_of(call, stored.layouts):
+            given = layout.input_of(call)
+            forecast = stream.forecaster.forecast(given, stream.trust)
+            stream.watch_skipped(given, forecast.v)
+            layout.write(tensors, forecast.output)
+        # The loop may write to what it gets.
+        tensors = [new.clone() if new is old else new for new, old in zip(tensors, kept, strict=True)]
+        return fill(stored.template, tensors)
 
     def _begin(self, step: int, loop: Loop) -> None:
         """Act on what the first step has shown."""

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dbcache.adapters.experts import Call
 from dbcache.adapters.tensors import latent_name, leaves_of
 from dbcache.forecast.first_step import moves_as_far
+from dbcache.forecast.forecaster import ModelInput
 from dbcache.forecast.path import Path
 from dbcache.forecast.sketch import Sketcher
 
@@ -49,6 +51,9 @@ class Layout:
             if tensor.ndim != len(self.shape) or any(map(int.__lt__, tensor.shape[first:], self.shape[first:])):
                 return None
         return self._rows(tensors) if tensors else None
+
+    def input_of(self, call: Call) -> ModelInput:
+        return ModelInput(call.key, call.step, call.stage, call.part, call.is_new, self.latent(call.arguments))
 
     def write(self, tensors: list[Tensor], rows: Tensor) -> None:
         """Put new tensors with these values in the stream's places. `rows` may become one of them."""

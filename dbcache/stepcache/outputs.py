@@ -1,4 +1,4 @@
-"""A request's model outputs: each stream of each branch is forecast and paid back, and anything else is reused."""
+"""A request's model outputs: each one that the loop steps on is a stream, and anything else is stored as it is."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -102,23 +102,13 @@ class Outputs:
         for (index, _), stream in self._streams.items():
             stream.after_first_step(next_computed, () if index else mix)
 
-    def forecast(self, call: Call) -> Any:
-        """The output of a skipped call."""
-        stored = self.stored[call.key]
-        kept = tensors_of(stored.template)
-        tensors = list(kept)
-        for stream, layout in self._streams_of(call, stored.layouts):
-            layout.write(tensors, stream.forecast(call, layout.latent(call.arguments)))
-        # The loop may write to what it gets.
-        return fill(
-            stored.template, [new.clone() if new is old else new for new, old in zip(tensors, kept, strict=True)]
-        )
-
     def blend(self, call: Call, output: Any, share: Tensor) -> Any:
         """The block cache's `output`, moved towards the forecast by a `share` for each sample."""
         tensors = tensors_of(output)
-        for stream, layout in self._streams_of(call, self.stored[call.key].layouts):
-            forecast = stream.forecast(call, layout.latent(call.arguments))
+        for stream, layout in self.streams_of(call, self.stored[call.key].layouts):
+            given = layout.input_of(call)
+            forecast, v = stream.forecaster.forecast(given, stream.trust)
+            stream.watch_skipped(given, v)
             weight = stream.forecaster.batch.for_rows(share, forecast)
             layout.write(tensors, layout.output(tensors).to(forecast.dtype).lerp(forecast, weight.to(forecast)))
         return fill(output, tensors)
@@ -138,9 +128,9 @@ class Outputs:
             step = step._replace(jumps=True, mix=())
         tensors = list(given)
         kept = list(given)
-        for index, (stream, layout) in enumerate(self._streams_of(call, layouts, given)):
+        for index, (stream, layout) in enumerate(self.streams_of(call, layouts, given)):
             own_step = step._replace(mix=()) if index and step else step  # a profile measures the first stream
-            rows = stream.learn(call, layout.latent(call.arguments), layout.output(given), own_step)
+            rows = stream.learn(layout.input_of(call), layout.output(given), own_step)
             if rows is not None:
                 layout.write(tensors, rows)
             for place in layout.outputs:
@@ -233,9 +223,10 @@ class Outputs:
             return stored.layouts
         return find_layouts(call.arguments, outputs, joins_lists=len(self._loop.paths) == 1)
 
-    def _streams_of(
+    def streams_of(
         self, call: Call, layouts: Sequence[Layout], outputs: Sequence[Tensor] = ()
     ) -> list[tuple[Stream, Layout]]:
+        """A call's streams, each with where it lies. A computed call's `outputs` may begin new ones."""
         keyed = {(index, layout.size): layout for index, layout in enumerate(layouts)}
         if call.step != self._step:
             self._step = call.step

@@ -1,4 +1,4 @@
-"""One output of the model over a request: it converts calls to x and v, and joins a forecaster to an observer."""
+"""One output of the model over a request: a forecaster, and the observer that tells it how far to trust its moves."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,18 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dbcache.adapters.experts import Call
 from dbcache.forecast.batch import Batch
 from dbcache.forecast.first_step import FirstStep, read_first_step
-from dbcache.forecast.forecaster import BranchKey, Forecaster, History, LastCall
+from dbcache.forecast.forecaster import BranchKey, Forecaster, History, ModelInput
 from dbcache.forecast.observer import Observer
 from dbcache.forecast.path import Path
-from dbcache.forecast.prediction import Conversion, predicts_v
+from dbcache.forecast.prediction import predicts_v
 from dbcache.forecast.prior import Prior
 from dbcache.forecast.sketch import Sketcher
 from dbcache.stepcache.recording import Recording
-
-AS_GIVEN = Conversion(1, 0, 1)
 
 
 class Sketches(NamedTuple):
@@ -40,8 +37,6 @@ class ComputedStep(NamedTuple):
 
 
 class Stream:
-    """Until its first step has shown what the model predicts, it keeps inputs and outputs as they were given."""
-
     def __init__(self, prior: Prior, step: int, size: int, device: torch.device, recording: Recording | None) -> None:
         self.forecaster = Forecaster(prior, step)
         self.observer: Observer | None = None
@@ -62,8 +57,8 @@ class Stream:
         return self.forecaster.prior.path
 
     @property
-    def _follows_latent(self) -> bool:
-        return self.path.adds_noise or self.path.may_stray or self._conversion_at(0).is_preconditioned
+    def trust(self) -> Tensor | None:
+        return None if self.observer is None else self.observer.trust
 
     def set_path(self, path: Path, size: int) -> None:
         """What the first step has shown still holds."""
@@ -71,39 +66,41 @@ class Stream:
             path = replace(path, prediction=self.path.prediction, adds_noise=self.path.adds_noise)
         self.forecaster.prior = Prior(path, size)
 
-    def forecast(self, call: Call, latent: Tensor | None) -> Tensor:
-        """The output for a skipped call."""
-        self._enter(call, latent, None)
-        history = self.forecaster.histories[call.key]
-        if self.observer is None:
-            return history.v.clone()
-        x = self._follow_latent(call, latent)
-        v = self.forecaster.predict(call.key, call.step, max(call.part, 0) if call.stage else 0, self.observer.trust)
-        return self._feed(call, latent, x, v)
+    def watch_skipped(self, call: ModelInput, v: Tensor) -> None:
+        """Keep sketches of a skipped call, from which the next step learns how the loop has moved."""
+        self._enter(call, None)
+        if self.observer is not None:
+            self._keep_sketches(call, v, ())
 
-    def learn(self, call: Call, latent: Tensor | None, output: Tensor, step: ComputedStep | None) -> Tensor | None:
+    def learn(self, call: ModelInput, output: Tensor, step: ComputedStep | None) -> Tensor | None:
         """From a computed call, of a computed `step` or of a skipped one. Gives the output to return, if it differs."""
         forecaster = self.forecaster
-        is_first = self._enter(call, latent, step)
-        is_new = call.is_new or call.key not in forecaster.histories
+        latent = call.latent
+        is_first = self._enter(call, step)
+        is_new = call.is_new or call.branch not in forecaster.histories
         if is_first and step is not None:
             self._open_computed_step(call.step, step, jumps=step.jumps or is_new or self.is_reused)
-        x = self._follow_latent(call, latent)
-        v = self._conversion(call).v(latent, output)
+        x = forecaster.follow_latent(call)
+        v = forecaster.conversion_of(call).v(latent, output)
         if is_new and (self._computed is None or self._share is not None or call.stage):
             forecaster.start_branch(
-                call.key, v, self._first_branch, None if is_first else self._is_first_latent(latent)
+                call.branch, v, self._first_branch, None if is_first else self._is_first_latent(latent)
             )
         elif self._computed is not None and not call.stage:
-            forecaster.update(call.key, v)
-        history = forecaster.histories[call.key]
+            forecaster.update(call.branch, v)
+        history = forecaster.histories[call.branch]
         terms = self._terms(history) if self._computed is not None and not call.stage else []
         mix = self._computed.mix if self._computed is not None and not call.stage else ()
         if any(mix) and latent is not None and self.observer is not None:
-            forecaster.add_measured_shift(call.key, self._conversion(call).x(latent), self.observer.trust, mix)
-        fed = forecaster.with_shift(call.key, call.step, v)
-        result = self._feed(call, latent, x, fed, terms)
-        return None if history.shift is None else result.clone() if result is history.v else result
+            forecaster.add_measured_shift(
+                call.branch, forecaster.conversion_of(call).x(latent), self.observer.trust, mix
+            )
+        fed = forecaster.with_shift(call.branch, call.step, v)
+        self._keep_sketches(call, fed, terms)
+        result = forecaster.to_output(call, x, fed)
+        if history.shift is None:
+            return None
+        return result.clone() if result is history.v else result
 
     def payback_in(self, branches: Sequence[BranchKey]) -> Tensor | None:
         """How far the latest step's outputs lie from the model's own for the corrected x. None if they do not."""
@@ -111,7 +108,7 @@ class Stream:
         rate, unpaid = self.forecaster.paying(self._step)
         if not rate or all(each.shift is None for each in histories):
             return None
-        conversion = self._conversion_at(self._step)
+        conversion = self.forecaster.conversion(self._step)
         shifts = [torch.zeros_like(each.v) if each.shift is None else each.shift for each in histories]
         return torch.cat(shifts).mul_((rate + conversion.from_x * unpaid) / conversion.from_output)
 
@@ -141,17 +138,12 @@ class Stream:
         lacks_latent = bool(found.path.prediction(self._step, found.path.sigma[self._step]).from_x) and not len(before)
         self.is_reused = lacks_latent or not found.fits
         path = replace(found.path, prediction=predicts_v, adds_noise=False) if self.is_reused else found.path
-        self.forecaster.prior = Prior(path, self.forecaster.prior.size)
-        self.forecaster.batch = batch = found.batch
+        batch = found.batch
+        self.forecaster.begin_converting(path, batch, self._step)
         latent = batch.by_branch(before)[0] if len(before) else outputs[: batch.samples]
         self.observer = Observer(latent)
 
-        conversion = self._conversion_at(self._step)
-        for history in self.forecaster.histories.values():
-            given = None if history.last_call is None else history.last_call.x
-            history.v = conversion.v(given, history.v)
-            if given is not None:
-                history.last_call = LastCall(conversion.x(given), history.v, path.sigma[self._step], conversion)
+        conversion = self.forecaster.conversion(self._step)
         latents = before[:1] if len(outputs) % max(len(before), 1) else before
         v = conversion.v(latents.repeat(len(outputs) // len(latents), 1) if len(latents) else None, outputs)
         return sketches._replace(outputs=torch.stack([v, v, *sketches.outputs[2:]])[: len(sketches.outputs)])
@@ -163,7 +155,7 @@ class Stream:
         for branch, history in self.forecaster.histories.items():
             if history.last_call is not None and any(mix):
                 self.forecaster.add_measured_shift(branch, history.last_call.x, self.observer.trust, mix)
-            if not self._follows_latent:
+            if not self.forecaster.follows_latent:
                 history.last_call = None
         if any(mix):
             self.forecaster.pay_over(self._step + 1, next_computed)
@@ -180,25 +172,25 @@ class Stream:
         before, after = (batch.by_branch(each[0])[0] if each.numel() else None for each in sketches[:2])
         moves = next_step == step + 1 and self.path.sigma[next_step] < self.path.sigma[step]
         if moves and before is not None and after is not None:
-            to_x = self._conversion_at(next_step).to_x
-            move = (after if to_x == 1 else after * to_x).sub(before, alpha=self._conversion_at(step).to_x)
+            to_x = self.forecaster.conversion(next_step).to_x
+            move = (after if to_x == 1 else after * to_x).sub(before, alpha=self.forecaster.conversion(step).to_x)
             observer.add_step(fed, move, after, self.path.sigma[next_step])
         if self._recording is not None and before is not None:
-            self._record(self._recording, self._conversion_at(step).x(before), fed, terms)
+            self._record(self._recording, self.forecaster.conversion(step).x(before), fed, terms)
         if terms and self._share is not None:
             observer.learn(terms[0], terms[1], self.forecaster.prior.top_move(self.forecaster.gaps[-1]), self._share)
         elif terms and not self.forecaster.gaps:
             observer.forget_move()
 
-    def _enter(self, call: Call, latent: Tensor | None, computed: ComputedStep | None) -> bool:
+    def _enter(self, call: ModelInput, computed: ComputedStep | None) -> bool:
         """Whether the call is the stream's first in its step."""
         if call.step == self._step:
             return False
         self._step = call.step
-        self._first_branch = call.key
+        self._first_branch = call.branch
         self._computed = computed
         self._share = None
-        self._latent = None if latent is None else self._sketch(latent)
+        self._latent = None if call.latent is None else self._sketch(call.latent)
         return True
 
     def _is_first_latent(self, latent: Tensor | None) -> Tensor | None:
@@ -217,26 +209,11 @@ class Stream:
                 self.least_share = share if self.least_share is None else self.least_share.minimum(share)
         self.forecaster.open_computed_step(index, step.next_computed, self.observer.trust, self._share)
 
-    def _follow_latent(self, call: Call, latent: Tensor | None) -> Tensor | None:
-        """Gives x, where the next call will need it."""
-        if latent is None or not (self.observer is None or self._follows_latent):
-            return None
-        x = self._conversion(call).x(latent)
-        if self.observer is not None and not call.is_new and call.key in self.forecaster.histories:
-            self.forecaster.follow_latent(call.key, x, self._sigma(call), self._conversion(call))
-        return x
-
-    def _feed(
-        self, call: Call, latent: Tensor | None, x: Tensor | None, v: Tensor, terms: Sequence[Tensor] = ()
-    ) -> Tensor:
-        """Note what the loop gets, and convert it to an output."""
-        if x is not None and (self.observer is not None or not call.stage):
-            self.forecaster.histories[call.key].last_call = LastCall(x, v, self._sigma(call), self._conversion(call))
+    def _keep_sketches(self, call: ModelInput, v: Tensor, terms: Sequence[Tensor]) -> None:
+        """Of the `v` that the loop gets."""
         if not call.stage:
             fed = self._sketch(v)
             self._outputs.append(torch.stack([fed, *terms]) if terms else fed[None])
-        output = self._conversion(call).output(latent, v)
-        return output.clone() if output is v and x is not None else output
 
     def _terms(self, history: History) -> list[Tensor]:
         """Sketches of v and of its last move. A recording also needs the move before, and the payback."""
@@ -255,13 +232,3 @@ class Stream:
         if self._step == self.path.steps - 1:  # no call sees the result, but any solver's last step is Euler's
             observer.end_gap()
             recording.add_latent(x.add(observer.guided(fed), alpha=self.path.sigma[-1] - self.path.sigma[-2]))
-
-    def _sigma(self, call: Call) -> float:
-        start, end = self.path.sigma[call.step : call.step + 2]
-        return float(start + call.part * (end - start))
-
-    def _conversion(self, call: Call) -> Conversion:
-        return AS_GIVEN if self.observer is None else self.path.prediction(call.step, self._sigma(call))
-
-    def _conversion_at(self, step: int) -> Conversion:
-        return self.path.prediction(step, self.path.sigma[step])

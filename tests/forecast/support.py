@@ -5,6 +5,7 @@ from contextlib import contextmanager
 import pytest
 
 from dbcache.adapters.tensors import map_tensors
+from dbcache.stepcache.cache import StepCache
 from dbcache.stepcache.outputs import Outputs
 
 
@@ -24,7 +25,7 @@ def uncorrected():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Outputs, "learn", learn)
-        patch.setattr(Outputs, "forecast", forecast)
+        patch.setattr(StepCache, "_forecast", forecast)
         yield
 
 

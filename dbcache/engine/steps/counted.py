@@ -3,22 +3,19 @@
 from typing import Any
 
 from dbcache.adapters.schedulers import Schedule
-from dbcache.adapters.timesteps import (
-    Position,
-    Timestep,
-    leaves_course,
-)
+from dbcache.adapters.timesteps import Position, Timestep, leaves_course
+from dbcache.engine.calls import ModelCall
 from dbcache.engine.installation import Installation
-from dbcache.engine.request import ModelCall, Request
-from dbcache.engine.session import Session
+from dbcache.engine.request import Request
+from dbcache.engine.session import Scope, Session
 from dbcache.stats import Note
 
 
 class CountedSession(Session):
     """Nothing but the calls is seen: a fixed number make a step, and a fixed number of steps make a request."""
 
-    def __init__(self, installation: Installation, told: Schedule, calls_per_step: int) -> None:
-        super().__init__(installation)
+    def __init__(self, installation: Installation, scope: Scope | None, told: Schedule, calls_per_step: int) -> None:
+        super().__init__(installation, scope)
         self._told = told
         self._calls_per_step = calls_per_step
         self._seen: list[Timestep] = []  # in this request, without repeats

@@ -2,9 +2,7 @@
 
 import operator
 
-from dbcache.adapters.timesteps import (
-    Position,
-)
+from dbcache.adapters.timesteps import Position
 from dbcache.engine.session import Session
 from dbcache.stats import logger
 

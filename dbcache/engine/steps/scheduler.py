@@ -4,20 +4,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
-from typing_extensions import Self
 
 from dbcache.adapters import schedulers
 from dbcache.adapters.schedulers import Schedule
 from dbcache.adapters.tensors import version_of
-from dbcache.adapters.timesteps import (
-    THOUSAND,
-    Position,
-    TimestepClock,
-    TimestepReader,
-    start_of,
-)
+from dbcache.adapters.timesteps import THOUSAND, Position, TimestepClock, TimestepReader, start_of
+from dbcache.engine.calls import ModelCall
 from dbcache.engine.installation import Installation
-from dbcache.engine.request import ModelCall, Request
+from dbcache.engine.request import Request
+from dbcache.engine.session import Scope
 from dbcache.engine.steps.marked import NOT_CALLED
 from dbcache.engine.steps.timed import TimedSession
 from dbcache.hooks import Method
@@ -27,14 +22,23 @@ from dbcache.stats import logger
 class SchedulerSession(TimedSession):
     """New timesteps begin a request, and `scheduler.step` ends a step. Guidance and Heun change no count here."""
 
-    def __init__(self, installation: Installation, find: Callable[[], Any], told: Schedule, pipe: Any = None) -> None:
-        """`told` has what the caller said of its requests, which no scheduler shows."""
-        super().__init__(installation)
+    def __init__(
+        self,
+        installation: Installation,
+        scope: Scope | None,
+        find: Callable[[], Any],
+        told: Schedule,
+        *,
+        pipe: Any = None,
+        find_others: Callable[[], Sequence[Any]] = tuple,
+    ) -> None:
+        """`told` has what the caller said of its requests. `find_others` gives the schedulers of further outputs."""
+        super().__init__(installation, scope)
         self.find = find
         self.told = told
         self.watched: list[Any] = []  # the schedulers that a scoped session has hooked
         self._pipe = pipe
-        self._find_others: Callable[[], Sequence[Any]] = lambda: schedulers.further_schedulers(pipe)
+        self._find_others = find_others
         # Those of the latest request. A pipeline's present ones are left from its last call.
         self._timesteps: Any = None if pipe is None else getattr(find(), "timesteps", None)
         self._stepped = False  # whether the scheduler has stepped in this request
@@ -42,19 +46,12 @@ class SchedulerSession(TimedSession):
         self._first_position = 0
         self._latest: tuple[Tensor, int | None] | None = None  # the latest call's timestep, and its version
 
-    @classmethod
-    def on_list(cls, installation: Installation, find: Callable[[], Sequence[Any]], told: Schedule) -> Self:
-        """With a scheduler for each of the model's outputs. The first one tells the steps."""
-        session = cls(installation, lambda: next(iter(find()), None), told)
-        session._find_others = lambda: find()[1:]
-        return session
-
     @property
     def scheduler(self) -> Any:
         return self.find()
 
     def takes(self, obj: object) -> bool:
-        return bool(self.models) and any(obj is each for each in (*self.models, self.scheduler))
+        return super().takes(obj) or (self.is_scoped and obj is self.scheduler)
 
     def restart(self) -> None:
         self.end()

@@ -8,14 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from dbcache.adapters.schedulers import Schedule
-from dbcache.adapters.timesteps import (
-    Timestep,
-    TimestepClock,
-    rises_from_midway,
-    start_of,
-)
+from dbcache.adapters.timesteps import Timestep, TimestepClock, rises_from_midway, start_of
+from dbcache.engine.calls import ModelCall
 from dbcache.engine.installation import Installation
-from dbcache.engine.request import ModelCall
+from dbcache.engine.session import Scope
 from dbcache.engine.steps.marked import NOT_CALLED, MarkedSession
 from dbcache.engine.steps.timed import TimedSession
 from dbcache.forecast.path import Array
@@ -33,16 +29,24 @@ class SigmaSession(TimedSession, MarkedSession):
     """The caller gives sigmas. The model's timestep tells the steps, until one is marked."""
 
     def __init__(
-        self, installation: Installation, find: Callable[[], tuple[Any, tuple[Array, ...]]], told: Schedule
+        self,
+        installation: Installation,
+        scope: Scope | None,
+        find: Callable[[], tuple[Any, tuple[Array, ...]]],
+        told: Schedule,
     ) -> None:
         """`find` gives the sigmas as the caller has them, and as lists for each output."""
-        super().__init__(installation)
-        self.thread = threading.get_ident()
+        super().__init__(installation, scope)
+        self._thread = threading.get_ident()
         self._find = find
         self._told = told
         self._levels: list[float] = []
         self._mark: int | None = None  # the latest
         self._rises = False  # whether the model is known to take 1 - sigma
+
+    @property
+    def thread(self) -> int:
+        return self._thread
 
     def mark(self, index: int) -> None:
         if self._mark is None or index < self._mark:  # a block may hold several loops
@@ -64,7 +68,7 @@ class SigmaSession(TimedSession, MarkedSession):
         return output
 
     def close(self, *, failed: bool = False) -> None:
-        if self.models and not (self.request or failed or self._model_was_called):
+        if self.is_scoped and not (self.request or failed or self._model_was_called):
             logger.warning(NOT_CALLED)
         super().close(failed=failed)
 
@@ -80,7 +84,7 @@ class SigmaSession(TimedSession, MarkedSession):
             self._stray_calls = 0
         else:
             self._advance(request, clock, call, timestep)
-            if clock.skips and not self.models:  # with no block around it, the loop may have been abandoned
+            if clock.skips and not self.is_scoped:  # with no block around it, the loop may have been abandoned
                 self._begin_at(call.timestep)
             elif (clock.skips > 2 or request.clock.stage > MOST_STAGES) and request.skips_steps:
                 request.note(_OTHER_SIGMAS)

@@ -1,19 +1,17 @@
 """What the sessions share whose steps the model's timestep tells."""
 
-from dbcache.adapters.timesteps import (
-    Timestep,
-    TimestepClock,
-)
+from dbcache.adapters.timesteps import Timestep, TimestepClock
+from dbcache.engine.calls import ModelCall
 from dbcache.engine.installation import Installation
-from dbcache.engine.request import ModelCall, Request
-from dbcache.engine.session import Session
+from dbcache.engine.request import Request
+from dbcache.engine.session import Scope, Session
 
 
 class TimedSession(Session):
     """Its loop may take steps of its own, which only the model's timestep tells."""
 
-    def __init__(self, installation: Installation) -> None:
-        super().__init__(installation)
+    def __init__(self, installation: Installation, scope: Scope | None) -> None:
+        super().__init__(installation, scope)
         self._clock: TimestepClock | None = None
         self._calls_before = 0  # in the step before
 
@@ -24,8 +22,8 @@ class TimedSession(Session):
             self.move_to(position)
 
     def _end_after_last_call(self) -> None:
-        """Nothing else would end a standing request."""
-        if (request := self.request) is not None and not self.models:
+        """Nothing else would end a request that has no scope."""
+        if (request := self.request) is not None and not self.is_scoped:
             is_last_step = request.clock.step == request.schedule.steps - 1
             if is_last_step and request.clock.calls.total() == self._calls_before:
                 self.end()

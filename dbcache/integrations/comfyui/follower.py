@@ -12,7 +12,9 @@ from dbcache.adapters.experts import Expert, plain_expert
 from dbcache.adapters.schedulers import Schedule
 from dbcache.adapters.sigmas import Position, find_step, flow_sigma
 from dbcache.config import DBCacheConfig
-from dbcache.engine.request import Clock, ModelCall, Request
+from dbcache.engine.calls import ModelCall
+from dbcache.engine.clock import Clock
+from dbcache.engine.request import Request
 from dbcache.integrations.comfyui.conds import cond_changes
 from dbcache.integrations.comfyui.job import Job
 from dbcache.integrations.comfyui.patches import find_ranges
@@ -60,7 +62,7 @@ class Follower:
         experts = {id(each): each for each in (_FIRST, _ALONGSIDE)}
         self.request = Request(config, Schedule(len(sigmas)), experts, loop=self._loop, recording=recording)
         for step in _unless_measured(self.ranges.of_guidance, config):
-            self.request.require(step)
+            self._require(step)
         self._places: list[int] = []  # of the conds in the latest step's first call
 
     def move_to(self, sigma: float) -> bool:
@@ -76,12 +78,16 @@ class Follower:
             self.previews.open_step()
         return True
 
+    def _require(self, step: int, *, turns: bool = False) -> None:
+        if self.request.step_cache is not None:
+            self.request.step_cache.require(step, turns=turns)
+
     def answer(self, call: Evaluation) -> list[Tensor]:
         """Each cond is a guidance branch. ComfyUI computes those of one call together, so the first bears the cost."""
         request = self.request
         if not (request.clock.stage or request.clock.is_open):
             if self._places and self._places != list(call.conds):
-                request.require(request.clock.step, turns=len(call.conds) > len(self._places))
+                self._require(request.clock.step, turns=len(call.conds) > len(self._places))
             self._places = list(call.conds)
         outputs = functools.cache(call.compute)
         latents = split(call.x, self._sizes)

@@ -100,7 +100,8 @@ class Run:
             self._progress = step
             self._reports += 1
             follower.position.report()
-        return follower.previews.without_payback(x0, follower.request.paybacks())
+        step_cache = follower.request.step_cache
+        return follower.previews.without_payback(x0, [] if step_cache is None else step_cache.paybacks())
 
     def finish(self) -> None:
         """After the sampler has returned."""

@@ -12,7 +12,7 @@ from dbcache.adapters.schedulers import TIME_UNITS, Schedule, position_of
 _FIRST_VALUES = 64
 
 
-class Mark:
+class KnownLatent:
     """Knows a latent again, also when it is scaled, cast, or has a batch or channels joined on at its end."""
 
     def __init__(self, latent: Tensor) -> None:
@@ -28,7 +28,7 @@ class Mark:
         return bool(torch.cosine_similarity(start[: len(self.start)], self.start[: len(start)], 0) > 0.9999)
 
 
-class Trail:
+class SchedulerCheck:
     """A loop's calls are tied to its scheduler by the timestep, the latent or both. One that breaks a tie is foreign.
 
     A view of the scheduler's timestep, and the very sample that it returned, are known with no wait for the device.
@@ -38,15 +38,15 @@ class Trail:
         self._schedule = schedule
         self._ties: dict[int, set[str]] = {}  # by a call's place in its step: those that have held in every step
         self._held: dict[int, set[str]] = {}  # in this step
-        self._latents: dict[int, Mark] = {}  # the first step's
-        self._sample: Mark | None = None  # the scheduler's last result
+        self._latents: dict[int, KnownLatent] = {}  # the first step's
+        self._sample: KnownLatent | None = None  # the scheduler's last result
 
     def is_foreign(self, step: int, place: int, latent: Tensor | None, timestep: Tensor | None) -> bool:
         ties, held = self._ties.get(place, {"time", "latent"}), set()
         if "time" in ties and timestep is not None and self._is_on_time(step, timestep):
             held.add("time")
         if latent is not None and self._sample is None:
-            self._latents[place] = Mark(latent)
+            self._latents[place] = KnownLatent(latent)
         elif latent is not None and self._sample is not None and "latent" in ties and self._sample.fits(latent):
             held.add("latent")
         self._held[place] = held
@@ -57,7 +57,7 @@ class Trail:
             self._held[place] |= {"latent"} if latent.fits(sample) else set()
         self._ties, self._held, self._latents = self._ties | self._held, {}, {}
         result = result[0] if isinstance(result, tuple) else getattr(result, "prev_sample", result)
-        self._sample = Mark(result) if isinstance(result, Tensor) else None
+        self._sample = KnownLatent(result) if isinstance(result, Tensor) else None
 
     def _is_on_time(self, step: int, timestep: Tensor) -> bool:
         scheduler, position = self._schedule.scheduler, self._schedule.begin + step
@@ -67,7 +67,7 @@ class Trail:
         return any(abs(given * unit - due) <= 0.01 * abs(due) for unit in TIME_UNITS)  # bf16 rounds by 0.4%
 
 
-class Continuity:
+class LatentCheck:
     """With no scheduler, a loop's latent is like that of the step before. A call that breaks with that is foreign."""
 
     def __init__(self) -> None:
