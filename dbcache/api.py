@@ -80,7 +80,8 @@ def enable_cache(
         if installation is None or installation.target.keys != found.keys:
             disable_cache(target)
             installation = Installation(config, found)
-        installation.config, installation.target = config, found
+        installation.config = config
+        installation.target = found
         routing.install(installation, unscoped_session(installation, None), on_request)
         handle: Cache = installation.handle or Cache(installation)
         installation.handle = handle

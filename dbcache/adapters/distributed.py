@@ -66,7 +66,9 @@ class SyncGroup:
         axis, *others = (axis for axis in range(whole.ndim) if whole.shape[axis] != like.shape[axis])
         if others:
             return None
-        rank, size, length = self.sequence.rank(), self.sequence.size(), like.shape[axis]
+        rank = self.sequence.rank()
+        size = self.sequence.size()
+        length = like.shape[axis]
         if (shard := whole.tensor_split(size, axis)[rank]).shape == like.shape:
             return shard
         # Otherwise the shards are of one length, and the last are cut short or padded.

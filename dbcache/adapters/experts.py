@@ -84,7 +84,8 @@ def plain_expert(name: str) -> Expert:
 def describe(name: str, model: nn.Module, stacks: list[list[nn.Module]], config: DBCacheConfig) -> Expert:
     """Raises if the model cannot be cached with these settings."""
     model = private.uncompiled(model)
-    quirk, blocks = quirk_of(model), [block for stack in stacks for block in stack]
+    quirk = quirk_of(model)
+    blocks = [block for stack in stacks for block in stack]
     between = list(getattr(model, quirk.between or "", ()))
     expert = Expert(
         name=name,
@@ -142,7 +143,8 @@ def check_latent(expert: Expert, latent: Tensor | None) -> None:
     """The patch embedding silently drops what doesn't fill a patch, and the scheduler fails a whole step later."""
     if expert.patch is None or latent is None:
         return
-    (channels, *patch), size = expert.patch, tuple(latent.shape[2:])
+    (channels, *patch) = expert.patch
+    size = tuple(latent.shape[2:])
     if len(size) != len(patch) or latent.shape[1] != channels:
         return
     below = tuple(max(n // p, 1) * p for n, p in zip(size, patch, strict=True))

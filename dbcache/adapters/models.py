@@ -59,7 +59,8 @@ def block_paths(experts: Mapping[str, nn.Module], blocks: Any) -> dict[str, Path
 def find_stacks(model: nn.Module, paths: Paths | None = None) -> list[list[nn.Module]]:
     """The model's lists of blocks, in the order in which they run. A UNet has none."""
     model = private.uncompiled(model)
-    name, quirk = type(model).__name__, quirk_of(model)
+    name = type(model).__name__
+    quirk = quirk_of(model)
     if paths is None:
         usual = () if quirk.refused else BLOCK_LISTS
         paths = [[path] for path in usual if isinstance(getattr(model, path, None), nn.ModuleList)]

@@ -18,7 +18,8 @@ class OffloadGroups:
     def skip(self, block: nn.Module) -> None:
         if not self._in_use:
             return
-        after_a_skip, self._skipping = self._skipping, True
+        after_a_skip = self._skipping
+        self._skipping = True
         group, first, last = private.offload_group(block)
         # With a stream, each group is brought on by the one before it, if that one runs.
         if first and (group.onload_self or after_a_skip):

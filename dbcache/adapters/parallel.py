@@ -21,7 +21,8 @@ def find_ranks(models: Sequence[nn.Module], given: Groups, guidance: Groups, gpu
     """
     if not (dist.is_available() and dist.is_initialized()):
         return SyncGroup()
-    sequences, others = list(given), list(guidance)
+    sequences = list(given)
+    others = list(guidance)
     for model in map(private.uncompiled, models):
         if (group := private.context_parallel_group(model)) is not None:
             sequences.append(group)

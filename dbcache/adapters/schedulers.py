@@ -112,7 +112,8 @@ def read_schedule(
 
 def _lists_its_end(scheduler: Any) -> bool:
     """Whether the last timestep is where the loop arrives, as in SCM. PNDM lists one more too, but as a repeat."""
-    timesteps, asked = scheduler.timesteps, getattr(scheduler, "num_inference_steps", None)
+    timesteps = scheduler.timesteps
+    asked = getattr(scheduler, "num_inference_steps", None)
     one_more: bool = asked == len(timesteps) - 1 and getattr(scheduler, "order", 1) == 1
     return one_more and len(set(torch.as_tensor(timesteps).tolist())) == len(timesteps)
 

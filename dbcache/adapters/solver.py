@@ -154,11 +154,14 @@ def _read_config(schedule: Schedule) -> _Mixing:
     if hasattr(scheduler, "precondition_outputs"):  # EDM
         of_sample, of_output = (scheduler.precondition_outputs(*unit, sigma) for unit in ((1, 0), (0, 1)))
     elif (predicts := config.get("prediction_type", "epsilon")) == "epsilon":
-        of_sample, of_output = 1 / alpha, -sigma / alpha
+        of_sample = 1 / alpha
+        of_output = -sigma / alpha
     elif predicts == "v_prediction":
-        of_sample, of_output = alpha / (alpha**2 + sigma**2), -sigma / np.hypot(alpha, sigma)
+        of_sample = alpha / (alpha**2 + sigma**2)
+        of_output = -sigma / np.hypot(alpha, sigma)
     else:
-        of_sample, of_output = 0 * one, one
+        of_sample = 0 * one
+        of_output = one
     to_x = 1 / (alpha + sigma)
     level = sigma * to_x
     is_preconditioned = config.get("prediction_type") == "v_prediction"

@@ -8,31 +8,28 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 _LATENT_NAMES = frozenset({"x", "x_t", "xt", "z", "sample", "hidden_states", "latent", "latents", "img"})
 
 
 def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
     """A copy of a model's or block's output, with each tensor changed."""
-    if isinstance(value, Tensor):
-        return change(value)
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    if isinstance(value, tuple | list):
-        items = [map_tensors(item, change) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = {f.name: map_tensors(getattr(value, f.name), change) for f in dataclasses.fields(value) if f.init}
-        return dataclasses.replace(value, **fields)
-    if isinstance(value, dict):
-        changed = copy.copy(value)
-        for key, item in value.items():
-            changed[key] = map_tensors(item, change)
-        return changed
-    raise TypeError(
-        f"dbcache cannot cache an output of type {type(value).__name__}: models and blocks must return a tensor, "
-        "or a tuple, list, dictionary or dataclass of tensors"
-    )
+
+    def visit(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return change(leaf)
+        if leaf is None or isinstance(leaf, int | float | str | torch.Size):
+            return leaf
+        members = _members_of(leaf)
+        if members is None:
+            raise TypeError(
+                f"dbcache cannot cache an output of type {type(leaf).__name__}: models and blocks must return a "
+                "tensor, or a tuple, list, dictionary or dataclass of tensors"
+            )
+        return _with_members(leaf, map_tensors(members, change))
+
+    return change(value) if isinstance(value, Tensor) else pytree.tree_map(visit, value, is_leaf=_is_leaf)
 
 
 def tensors_of(value: Any) -> list[Tensor]:
@@ -82,13 +79,17 @@ def latent_of(arguments: Mapping[str, Any]) -> Tensor | None:
     return next((each for each in values if isinstance(each, Tensor) and each.ndim > 1), None)
 
 
-def leaves_of(path: str, value: Any) -> Iterator[tuple[str, Tensor | float]]:
+def leaves_of(name: str, value: Any) -> Iterator[tuple[str, Tensor | float]]:
     """The tensors and numbers within an argument, each with where it lies."""
-    if isinstance(value, Tensor | int | float):
-        yield path, value
-    elif isinstance(value := members_of(value), dict | list | tuple):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from leaves_of(f"{path}.{key}", item)
+    if isinstance(value, Tensor):
+        yield name, value
+        return
+    for keys, leaf in pytree.tree_leaves_with_path(value, is_leaf=_is_leaf):
+        path = name + pytree.keystr(keys)
+        if isinstance(leaf, Tensor | int | float):
+            yield path, leaf
+        elif (members := _members_of(leaf)) is not None:
+            yield from leaves_of(path, members)
 
 
 def version_of(tensor: Tensor) -> int | None:
@@ -96,18 +97,46 @@ def version_of(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
-def members_of(value: Any) -> Any:
-    """A dataclass's fields as a dictionary. Anything else is returned as it is."""
-    is_record = dataclasses.is_dataclass(value) and not isinstance(value, type | dict)
-    return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)} if is_record else value
-
-
 def signature_of(value: Any) -> object:
     """What must stay the same in a call's arguments for stored results to apply: all but the numbers."""
-    if isinstance(value, Tensor):
-        return value.shape, value.dtype
-    if isinstance(value, (tuple, list)):  # whole numbers in a list are sizes, or the layers to leave out
-        return [(item,) if type(item) is int else signature_of(item) for item in value]
-    if isinstance(value := members_of(value), dict):
-        return [(key, signature_of(item)) for key, item in value.items()]
-    return value if isinstance(value, (bool, str)) else isinstance(value, (int, float)) or type(value)
+    leaves, structure = pytree.tree_flatten(value, is_leaf=lambda each: _is_leaf(each) or _is_sizes(each))
+    return structure, list(map(_leaf_signature, leaves))
+
+
+def _leaf_signature(leaf: Any) -> object:
+    if isinstance(leaf, Tensor):
+        return leaf.shape, leaf.dtype
+    if isinstance(leaf, bool | str):
+        return leaf
+    if isinstance(leaf, int | float):
+        return float
+    if _is_sizes(leaf):
+        return tuple(leaf)
+    members = _members_of(leaf)
+    return type(leaf) if members is None else signature_of(members)
+
+
+def _is_sizes(value: Any) -> bool:
+    """Whole numbers in a list are sizes, or the layers to leave out."""
+    return isinstance(value, tuple | list) and all(type(each) is int for each in value)
+
+
+def _is_leaf(value: Any) -> bool:
+    """Other libraries teach torch's pytree their own classes, such as KV caches. It must not look into those."""
+    return not (type(value) is dict or isinstance(value, tuple | list))
+
+
+def _members_of(leaf: Any) -> dict[str, Any] | None:
+    """Of the two kinds of container that pytree leaves closed: dataclasses, and subclasses of dict."""
+    if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
+        return {field.name: getattr(leaf, field.name, None) for field in dataclasses.fields(leaf) if field.init}
+    return dict(leaf) if isinstance(leaf, dict) else None
+
+
+def _with_members(container: Any, members: dict[str, Any]) -> Any:
+    if dataclasses.is_dataclass(container) and not isinstance(container, type):
+        return dataclasses.replace(container, **members)
+    changed = copy.copy(container)
+    for name, value in members.items():
+        changed[name] = value
+    return changed

@@ -79,7 +79,8 @@ def _as_dict(data: Any, origin: str) -> dict[Any, Any]:
 def _read(items: Iterable[tuple[Any, Any]], expert: str, where: str) -> Settings:
     settings = Settings()
     for key, given in items:
-        origin, name = f"{expert}{key}{where}", PEER_NAMES.get(key, key)
+        origin = f"{expert}{key}{where}"
+        name = PEER_NAMES.get(key, key)
         if key not in FIELDS and (key != "secondary" or given is not None):
             settings[FOR_THRESHOLD] = Setting(True, origin, given)
         # The peers write null for "not given". A null limit, though, is no limit.

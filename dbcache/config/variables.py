@@ -10,7 +10,8 @@ from dbcache.config.rules import FOR_THRESHOLD
 
 logger = logging.getLogger("dbcache.settings")
 
-OURS, SGLANG = "DBCACHE_", "SGLANG_CACHE_DIT_"
+OURS = "DBCACHE_"
+SGLANG = "SGLANG_CACHE_DIT_"
 CONFIG = OURS + "CONFIG"
 CALIBRATE = OURS + "CALIBRATE"  # read by the serving stacks' plugins
 BINS = (SGLANG + "SCM_COMPUTE_BINS", SGLANG + "SCM_CACHE_BINS")

@@ -8,7 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
-SIDE, GAP, LINE = 256, 12, 22
+SIDE = 256
+GAP = 12
+LINE = 22
 
 
 def write_gif(path: Path, title: str, clips: Mapping[str, NDArray[Any]], milliseconds: int = 350) -> None:

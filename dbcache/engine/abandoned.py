@@ -16,7 +16,8 @@ class KnownLatent:
     """Knows a latent again, also when it is scaled, cast, or has a batch or channels joined on at its end."""
 
     def __init__(self, latent: Tensor) -> None:
-        self._latent, self.start = weakref.ref(latent), _start(latent)
+        self._latent = weakref.ref(latent)
+        self.start = _start(latent)
 
     def is_of(self, latent: Tensor) -> bool:
         return latent is self._latent()
@@ -42,7 +43,8 @@ class SchedulerCheck:
         self._sample: KnownLatent | None = None  # the scheduler's last result
 
     def is_foreign(self, step: int, place: int, latent: Tensor | None, timestep: Tensor | None) -> bool:
-        ties, held = self._ties.get(place, {"time", "latent"}), set()
+        ties = self._ties.get(place, {"time", "latent"})
+        held = set()
         if "time" in ties and timestep is not None and self._is_on_time(step, timestep):
             held.add("time")
         if latent is not None and self._sample is None:
@@ -55,15 +57,19 @@ class SchedulerCheck:
     def stepped(self, sample: Any, result: Any) -> None:
         for place, latent in self._latents.items() if isinstance(sample, Tensor) else ():
             self._held[place] |= {"latent"} if latent.fits(sample) else set()
-        self._ties, self._held, self._latents = self._ties | self._held, {}, {}
+        self._ties = self._ties | self._held
+        self._held = {}
+        self._latents = {}
         result = result[0] if isinstance(result, tuple) else getattr(result, "prev_sample", result)
         self._sample = KnownLatent(result) if isinstance(result, Tensor) else None
 
     def _is_on_time(self, step: int, timestep: Tensor) -> bool:
-        scheduler, position = self._schedule.scheduler, self._schedule.begin + step
+        scheduler = self._schedule.scheduler
+        position = self._schedule.begin + step
         if (viewed := position_of(scheduler, timestep)) is not None or timestep.is_meta:
             return viewed == position
-        given, due = float(timestep.max()), float(scheduler.timesteps[position])
+        given = float(timestep.max())
+        due = float(scheduler.timesteps[position])
         return any(abs(given * unit - due) <= 0.01 * abs(due) for unit in TIME_UNITS)  # bf16 rounds by 0.4%
 
 

@@ -80,7 +80,9 @@ class Branches:
     def next_step(self) -> bool:
         """Returns whether the step that ends had changed."""
         self._had_changed = self.changed
-        self._before, self._now, self._edited = self._now, set(), False
+        self._before = self._now
+        self._now = set()
+        self._edited = False
         self._first = None
         return self._had_changed
 

@@ -56,7 +56,8 @@ class Installation:
     def open_request(self, schedule: Schedule, timesteps: TimestepReader, *, is_scoped: bool) -> Request | None:
         """None for a single step, which is a server's warm-up and leaves no trace."""
         config = self.config_in_force()
-        experts, ranks = self.target.describe_on_all_ranks(config), self.target.ranks(config)
+        experts = self.target.describe_on_all_ranks(config)
+        ranks = self.target.ranks(config)
         if schedule.steps <= 1:
             ranks.require_same({"the number of steps": schedule.steps, "an error": None})
             return None

@@ -81,7 +81,8 @@ def scoped(session: Session) -> Iterator[None]:
 
 @contextmanager
 def pipeline_call(installation: Installation, guidance: dict[str, float]) -> Iterator[None]:
-    target, pipe = installation.target, installation.target.pipe
+    target = installation.target
+    pipe = installation.target.pipe
     if isinstance(scope_of(*target.models().values()), MarkedSession):
         yield
         return

@@ -37,7 +37,8 @@ class Target:
             )
         keys = {"pipeline": target} if self._is_pipeline else experts
         self._keys = {name: weakref.ref(key) for name, key in keys.items()}
-        self._paths, self._each_list = {} if blocks is None else block_paths(experts, blocks), each_list
+        self._paths = {} if blocks is None else block_paths(experts, blocks)
+        self._each_list = each_list
         self._groups = tuple(group) if isinstance(group, list | tuple) else () if group is None else (group,)
         self._guidance_groups = () if guidance_group is None else (guidance_group,)
         for name, groups in {"group": self._groups, "guidance_group": self._guidance_groups}.items():

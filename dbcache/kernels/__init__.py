@@ -55,7 +55,8 @@ def combine(terms: Sequence[Tensor], weights: Sequence[float], out: Tensor | Non
 
 def _form_for(tensors: Sequence[Tensor]) -> _Form:
     first = tensors[0]
-    shape, device = first.shape, first.device
+    shape = first.shape
+    device = first.device
     tuned = first.numel() > 0
     for tensor in tensors:
         if tensor.shape != shape:

@@ -44,7 +44,8 @@ def combine(terms: Sequence[Tensor], weights: Sequence[float], out: Tensor | Non
 
 def _probe_tile(after: Tensor, before: Tensor, reference: Tensor, scratch: Scratch) -> tuple[Tensor, Tensor]:
     residual = _combine_tile((after, before), (1, -1), scratch("residual", after.shape, reference.dtype), scratch)
-    work, previous = _widen(residual, "total", scratch), _widen(reference, "term", scratch)
+    work = _widen(residual, "total", scratch)
+    previous = _widen(reference, "term", scratch)
     change = work.sub_(previous).abs_().sum()
     return change, torch.abs(previous, out=work).sum()
 

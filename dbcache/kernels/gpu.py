@@ -43,7 +43,8 @@ def _plan(tensors: tuple[Tensor, ...]) -> tuple[int, dict[str, Any]]:
     """Return the number of programs, and the arguments that both kernels take."""
     sizes, strides = merge_axes(tensors)
     if len(sizes) == 1:
-        sizes, strides = (1, *sizes), tuple((0, *steps) for steps in strides)
+        sizes = (1, *sizes)
+        strides = tuple((0, *steps) for steps in strides)
     transposed = any(steps[-1] > 1 for steps in strides)  # a square tile is read in runs either way
     cols = min(TRANSPOSED_COLS if transposed else TILE, 1 << (sizes[-1] - 1).bit_length())
     rows = TILE // cols
@@ -81,7 +82,8 @@ def _load(tensor, sizes, strides, ROWS: tl.constexpr, COLS: tl.constexpr):
 def _locate(tensor, sizes, strides, ROWS: tl.constexpr, COLS: tl.constexpr):
     """Return the pointers of this program's tile, and which lie in the tensor. Offsets have 64 bits."""
     ROW: tl.constexpr = len(sizes) - 2
-    across, down = (sizes[ROW + 1] - 1) // COLS + 1, (sizes[ROW] - 1) // ROWS + 1
+    across = (sizes[ROW + 1] - 1) // COLS + 1
+    down = (sizes[ROW] - 1) // ROWS + 1
     tile = tl.program_id(0)
     cols = (tile % across).to(tl.int64) * COLS + tl.arange(0, COLS)[None, :]
     rows = (tile // across % down).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]

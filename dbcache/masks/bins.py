@@ -6,7 +6,8 @@ from itertools import zip_longest
 
 def spans(compute: Sequence[int], cache: Sequence[int]) -> list[range]:
     """The steps of each compute bin."""
-    result, start = [], 0
+    result = []
+    start = 0
     for computed, cached in zip_longest(compute, cache, fillvalue=0):
         result.append(range(start, start + computed))
         start += computed + cached
@@ -22,7 +23,8 @@ def fit(compute: Sequence[int], cache: Sequence[int], steps: int) -> list[bool]:
 
 def trim(compute: Sequence[int], cache: Sequence[int], steps: int) -> list[bool]:
     """Take the steps that are too many off the last cache bin and the last compute bin, in turn."""
-    compute, cache = list(compute), list(cache)
+    compute = list(compute)
+    cache = list(cache)
     for turn in range(sum(compute) + sum(cache) - steps):
         sizes = cache if cache and turn % 2 == 0 else compute
         sizes[-1] -= 1

@@ -34,11 +34,13 @@ def _grow(name: str, steps: int) -> list[bool]:
         for index in range(len(cache))
         for sizes in (compute, cache)
     ] + [(compute, -1, 1)]
-    length, turn = STEPS, 0
+    length = STEPS
+    turn = 0
     while length < steps:
         sizes, index, growth = turns[turn % len(turns)]
         sizes[index] += growth
-        length, turn = length + growth, turn + 1
+        length = length + growth
+        turn = turn + 1
     return bins.trim(compute, cache, steps)
 
 

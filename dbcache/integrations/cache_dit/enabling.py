@@ -132,7 +132,8 @@ def disable_cache(pipe_or_adapter: Any) -> None:
 def summary(adapter_or_others: Any, details: bool = False, logging: bool = True) -> list[CacheStats]:
     """One entry for each list of blocks that ran, then each transformer's last. `logging` prints the timeline."""
     enabled = [_enabled[model] for model in _models_of(adapter_or_others) if model in _enabled]
-    of_lists, of_models = [], []
+    of_lists = []
+    of_models = []
     for each in enabled:
         decisions: dict[str, list[Decision]] = {}
         for decision in each.cache.stats.decisions:
@@ -163,7 +164,8 @@ def _after_the_hint(model: weakref.ref[nn.Module], stats: Stats) -> None:
 def _adapter_for(target: Any) -> BlockAdapter:
     """As cache-dit's registry: a cache for each list of blocks, with two exceptions."""
     models = list(find_experts(target).values())
-    name, lists = type(models[0]).__name__, [find_stacks(model) for model in models]
+    name = type(models[0]).__name__
+    lists = [find_stacks(model) for model in models]
     if name.startswith("FluxTransformer") and not type(target).__name__.startswith("VisualCloze"):
         lists = [[[block for blocks in own for block in blocks]] for own in lists]
     elif name.startswith("AuraFlow"):
@@ -240,11 +242,9 @@ def _arguments(target: Any, contexts: dict[nn.Module, list[Context]], hinted: bo
 
 def _clock_of(config: DBCacheConfig, hinted: bool) -> tuple[int, int, bool]:
     """The steps after which the cache begins afresh, the calls of a step, and whether a hint gives them only once."""
-    steps, calls, hint = (
-        config.num_inference_steps or ENDLESS,
-        2 if config.enable_separate_cfg else 1,
-        config.force_refresh_step_hint,
-    )
+    steps = config.num_inference_steps or ENDLESS
+    calls = 2 if config.enable_separate_cfg else 1
+    hint = config.force_refresh_step_hint
     if not hinted or hint is None or hint >= steps * calls:
         return steps, calls, False
     if hint % calls or hint < 2 * calls:

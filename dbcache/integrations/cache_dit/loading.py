@@ -25,7 +25,8 @@ def load_options(path_or_dict: Source, reset: bool = False) -> dict[str, Any]:
         data = _mapping(data["cache_config"], path_or_dict)
     if isinstance(preset := data.get("steps_computation_mask"), str):
         data["steps_computation_mask"] = steps_mask(total_steps=data.get("num_inference_steps"), mask_policy=preset)
-    forecasts, order = data.pop("enable_taylorseer", False), data.pop("taylorseer_order", 1)
+    forecasts = data.pop("enable_taylorseer", False)
+    order = data.pop("taylorseer_order", 1)
     cache_type = data.pop("taylorseer_cache_type", "residual")
     data.pop("enable_encoder_taylorseer", None)  # one forecast serves both streams
     refuse("load_configs", {name: data.pop(name, None) or None for name in ("enable_dmd", "enable_foca")})
