@@ -22,6 +22,7 @@ SPACINGS = ("leading", "linspace", "trailing")
 NOISY = "DDPM, which adds noise"
 LEAST_LEAD = 9  # the target for the mean lead, in dB
 LEAST_SHARE = 0.97  # and for the wall-clock speedup over the counted one
+IN_README = ("DDIM, as shipped", "DPM-Solver++", "flow, Euler", "flow, UniPC")
 ROUNDS = 7
 KEPT = ROOT / "out" / "pretrained"
 
@@ -86,7 +87,9 @@ def scores(name):
 
 
 def sections():
-    rows, leads = [], []
+    rows = []
+    short_rows = []
+    leads = []
     for name in SCHEDULERS:
         for calls, ours, others in scores(name):
             leads += [float(ours.mean()) - max(others.values())] * (name != NOISY)
@@ -95,13 +98,16 @@ def sections():
                 | {peer: f"{psnr:.1f}" for peer, psnr in others.items()}
                 | {"dbcache (worst sample)": f"**{ours.mean():.1f}** ({ours.min():.1f})"}
             )
+            if name in IN_README and calls == CALLS[0]:
+                best = {"best of fewer steps and plain reuse": f"{max(others.values()):.1f}"}
+                short_rows.append({"scheduler": name, **best, "dbcache": f"**{ours.mean():.1f}**"})
             print(*rows[-1].values(), sep=" | ", flush=True)
     met = min(leads) >= 0 and fmean(leads) >= LEAST_LEAD
     lead = (
         f"Without DDPM, the lead over the best peer in each row is {fmean(leads):.1f} dB in the mean, and "
         f"{min(leads):.1f} at the least. The targets, {LEAST_LEAD} and 0 dB, are {'met' if met else 'missed'}."
     )
-    return {"pretrained": markdown(rows), "pretrained-lead": lead}
+    return {"pretrained": markdown(rows), "pretrained-short": markdown(short_rows), "pretrained-lead": lead}
 
 
 def timings():

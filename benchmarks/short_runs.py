@@ -9,7 +9,7 @@ from dbcache import demo, disable_cache, enable_cache
 from dbcache.bench.metrics import psnr
 from subjects import flux_model, pretrained
 
-RUNS = ((4, 3), (8, 6), (8, 4), (12, 6))  # steps, and calls
+RUNS = ((4, 3), (8, 6), (8, 4), (12, 6), (16, 12))  # steps, and calls
 STRENGTH = 0.5
 
 

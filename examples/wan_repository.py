@@ -2,7 +2,7 @@
 
 Copy this file into a checkout of github.com/Wan-Video/Wan2.2, and run it there:
 
-    python wan_repository.py --checkpoint Wan2.2-T2V-A14B --prompt "Two cats box on a stage" --speedup 3
+    python wan_repository.py --checkpoint Wan2.2-T2V-A14B --prompt "Two cats box on a stage" --speedup 2
 
 Wan's loop keeps its scheduler to itself, so dbcache counts the calls and reads the schedule from the timesteps.
 """
@@ -28,7 +28,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--checkpoint", required=True, help="the folder of Wan2.2-T2V-A14B")
     parser.add_argument("--prompt", required=True)
-    parser.add_argument("--speedup", type=float, default=3)
+    parser.add_argument("--speedup", type=float, default=2)
     parser.add_argument("--out", default="wan.mp4")
     options = parser.parse_args()
 
