@@ -31,14 +31,8 @@ class Stage:
     def __init__(self, first=None, second=None, masks=(None, None)):
         self.first, self.second, self.masks = first or {}, second or {}, masks
 
-    def _cache_dit_step_counts(self, steps):
-        return steps if isinstance(steps, tuple) else (steps, None)
-
     def _cache_dit_scm_masks(self, *counts):
         return "preset", "dynamic", *self.masks
-
-    def _cache_dit_secondary_uses_primary_config(self):
-        return False
 
     def _build_cache_dit_config(self, steps, mask, policy, secondary=False):
         request = self._cache_dit_request_overrides

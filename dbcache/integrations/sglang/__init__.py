@@ -6,17 +6,14 @@ import os
 
 from dbcache.integrations import common
 from dbcache.integrations.sglang.plugin import SWITCH, Plugin
-from dbcache.integrations.sglang.stages import RUNTIME, STAGE, find
+from dbcache.integrations.sglang.stages import RUNTIME, STAGE, find, require
 
-TESTED = ("1.0.1",)
 _HOOKS = {
     "server_args.server_args:ServerArgs._validate_parameters": "validate",
     "pipelines_core:build_pipeline": "start",
     "pipelines_core.stages.base:PipelineStage.__call__": "watch_stage",
     STAGE + "._cache_dit_requested_for_batch": "is_requested",
     STAGE + "._maybe_enable_cache_dit": "note_steps",
-    STAGE + "._run_denoising_loop": "run_loop",
-    STAGE + "._should_batch_cfg": "may_batch",
 }
 _ALSO_USED = (
     *(f"distributed.parallel_state:get_{kind}_group" for kind in ("sp", "tp", "cfg")),
@@ -28,9 +25,8 @@ _ALSO_USED = (
     STAGE + "._cache_dit_joint_cfg_decision",
     STAGE + "._cache_dit_requested",
     STAGE + "._cache_dit_scm_masks",
-    STAGE + "._cache_dit_secondary_uses_primary_config",
-    STAGE + "._cache_dit_step_counts",
     STAGE + "._maybe_torch_compile",
+    STAGE + "._run_denoising_loop",
 )
 
 logger = logging.getLogger(__name__)
@@ -46,7 +42,8 @@ def register() -> None:
             if multiprocessing.parent_process() is None:
                 logger.warning("dbcache leaves SGLang as it is, because DBCACHE_ENABLED is false")
             return
-        _add_hooks(plugin := Plugin(own))
+        plugin = Plugin(own)
+        _add_hooks(plugin)
     except (ValueError, RuntimeError) as error:
         raise SystemExit(f"dbcache: {error}") from None
     if plugin.sets_switch:
@@ -54,18 +51,15 @@ def register() -> None:
 
 
 def _add_hooks(plugin: Plugin) -> None:
-    _require("platforms.plugins:HookRegistry.apply_hooks", "platforms.plugins:HookType.AROUND")
-    registry, around = find("platforms.plugins:HookRegistry"), find("platforms.plugins:HookType.AROUND")
+    require(["platforms.plugins:HookRegistry.apply_hooks", "platforms.plugins:HookType.AROUND"])
+    registry = find("platforms.plugins:HookRegistry")
+    around = find("platforms.plugins:HookType.AROUND")
     for target, method in _HOOKS.items():
         registry.register(RUNTIME + target.replace(":", "."), getattr(plugin, method), around)
     apply_hooks = registry.apply_hooks
 
     def check_and_apply_hooks() -> None:
-        _require(*_HOOKS, *_ALSO_USED)  # the registry would only log a target that is gone
+        require([*_HOOKS, *_ALSO_USED])  # the registry would only log a target that is gone
         apply_hooks()
 
     registry.apply_hooks = check_and_apply_hooks
-
-
-def _require(*names: str) -> None:
-    common.require_internals("sglang", TESTED, [RUNTIME + name for name in names])

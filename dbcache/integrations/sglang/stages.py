@@ -1,16 +1,17 @@
-"""What the plugin reads of SGLang's stages, and which of them it can serve."""
+"""What the plugin reads of SGLang's stages."""
 
 import math
 import pkgutil
 import sys
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from dbcache.integrations import common
 
+TESTED = ("1.0.1",)
 RUNTIME = "sglang.multimodal_gen.runtime."
 STAGE = "pipelines_core.stages.denoising:DenoisingStage"
-_CALL_THE_SHARED_LOOP = ("LTX2RefinementStage", "WanAnimate2DenoisingStage")  # from a `forward` of their own
 
 
 def find(name: str) -> Any:
@@ -18,20 +19,34 @@ def find(name: str) -> Any:
     return pkgutil.resolve_name(RUNTIME + name)
 
 
+def require(names: Iterable[str]) -> None:
+    common.require_internals("sglang", TESTED, [RUNTIME + name for name in names])
+
+
 def log() -> Any:
     """SGLang's kind of logger, whose `info` speaks on one rank alone."""
     return find("utils.logging_utils:init_logger")(__package__)
 
 
-def denoiser_in(stage: Any) -> Any:
-    stage = getattr(stage, "standard_stage", stage)  # behind the router for progressive resolution
-    return stage if isinstance(stage, find(STAGE)) else None
+def process_group(kind: str) -> Any:
+    """Of the ranks that split the tokens ("sp"), the weights ("tp") or the guidance branches ("cfg")."""
+    return find(f"distributed.parallel_state:get_{kind}_group")().device_group
 
 
-def takes_shared_loop(stage_class: type) -> bool:
-    """Only there does dbcache see a request."""
-    owner = next(cls for cls in stage_class.__mro__ if vars(cls).keys() & {"forward", "_denoise"})
-    return owner is find(STAGE) or owner.__name__ in _CALL_THE_SHARED_LOOP
+def behind_router(stage: Any) -> Any:
+    """Pipelines that offer progressive resolution wrap their denoising stage."""
+    return getattr(stage, "standard_stage", stage)
+
+
+def as_denoising_stage(stage: Any) -> Any:
+    """A `DenoisingStage` has the methods that read SGLang's settings for cache-dit. Other stages get a blank one."""
+    if isinstance(stage, find(STAGE)):
+        return stage
+    blank = object.__new__(find(STAGE))
+    blank.transformer = None
+    blank.transformer_2 = None
+    blank._cache_dit_enabled = False
+    return blank
 
 
 def is_warmup(batch: Any) -> bool:
@@ -39,9 +54,9 @@ def is_warmup(batch: Any) -> bool:
     return bool(batch.is_warmup or batch.extra.get("server_internal_prewarm"))
 
 
-def marked_as_cached(stage: Any, mark: bool = True) -> AbstractContextManager[None]:
-    """SGLang then keeps the guidance branches apart. Outside the shared loop, the mark would send it to cache-dit."""
-    return common.replaced(stage, "_cache_dit_enabled", mark)
+def marked_as_cached(stage: Any) -> AbstractContextManager[None]:
+    """SGLang then gives up the savings that would break a cache of blocks, such as work that two calls share."""
+    return common.replaced(stage, "_cache_dit_enabled", True)
 
 
 def whole_block_outputs(model: Any) -> AbstractContextManager[None]:

@@ -1,5 +1,7 @@
 """Folders that SGLang loads: our trained transformers, among text encoders and VAEs with random weights."""
 
+import json
+
 import diffusers
 import transformers
 from safetensors.torch import load_file, save_file
@@ -7,8 +9,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from dbcache import demo
 from dbcache.demo.vocabulary import TEXT_DIM, WORDS
-from subjects import flux_model
-from subjects.weights import build
+from subjects import flux_model, parts
+from subjects.weights import build, noise
 from tests.stacks import families
 from tests.stacks.sglang import minimax_h3
 
@@ -43,19 +45,19 @@ def save_wan(folder):
 
 
 def save_i2v(folder):
-    parts = wan_parts()
-    parts |= {name: families.with_image_channels(parts[name]) for name in ("transformer", "transformer_2")}
-    diffusers.WanImageToVideoPipeline(**parts, boundary_ratio=0.9).save_pretrained(folder)
+    components = wan_parts()
+    components |= {name: families.with_image_channels(components[name]) for name in ("transformer", "transformer_2")}
+    diffusers.WanImageToVideoPipeline(**components, boundary_ratio=0.9).save_pretrained(folder)
 
 
 def save_ti2v(folder):
     """SGLang assumes this model's strides, which the trained pair lacks, so its weights are random."""
     strides = {"patch_size": 2, "scale_factor_spatial": 16, "is_residual": True, "in_channels": 12, "out_channels": 12}
-    parts = wan_parts(**strides)
+    components = wan_parts(**strides)
     small = {"patch_size": (1, 2, 2), "num_layers": 4, "num_attention_heads": 2, "attention_head_dim": 12}
-    model = build(diffusers.WanTransformer3DModel.from_config, config=dict(parts["transformer"].config) | small)
-    parts |= {"transformer": model, "transformer_2": None}
-    diffusers.WanPipeline(**parts, expand_timesteps=True).save_pretrained(folder)
+    model = build(diffusers.WanTransformer3DModel.from_config, config=dict(components["transformer"].config) | small)
+    components |= {"transformer": model, "transformer_2": None}
+    diffusers.WanPipeline(**components, expand_timesteps=True).save_pretrained(folder)
 
 
 def save_flux(folder):
@@ -92,6 +94,23 @@ def save_ltx2(folder):
     path = families.save_ltx2(folder) / "text_encoder" / "model.safetensors"
     weights = {name.replace("tower.", "tower.vision_model."): each.clone() for name, each in load_file(path).items()}
     save_file(weights, path)
+    save_second_stage(folder)
+
+
+def save_second_stage(folder):
+    """What the two-stage pipelines add: an upsampler, and a LoRA."""
+    parts.model("LTX2LatentUpsamplerModel", in_channels=128).save_pretrained(folder / "latent_upsampler")
+    width = load_file(next((folder / "transformer").glob("*.safetensors")))["proj_in.weight"].shape[0]
+    layer = "diffusion_model.transformer_blocks.0.attn1.to_q"
+    lora = {f"{layer}.lora_A.weight": 0.1 * noise(2, width), f"{layer}.lora_B.weight": 0.1 * noise(width, 2)}
+    save_file(lora, folder / "ltx-2-19b-distilled-lora-384.safetensors")
+
+
+def save_z_image(folder):
+    """SGLang has other names for the depth and the heads, and otherwise assumes the published ones."""
+    path = families.save_z_image(folder) / "transformer" / "config.json"
+    config = json.loads(path.read_text())
+    path.write_text(json.dumps(config | {"num_layers": config["n_layers"], "num_attention_heads": config["n_heads"]}))
 
 
 # SGLang tells the model by the folder's name.
@@ -103,8 +122,9 @@ MODELS = {
     "flux2": ("FLUX.2-klein-4B", families.save_flux2_klein),
     "ltx2": ("LTX-2", save_ltx2),
     "h3": ("MiniMax-H3", minimax_h3.save),
+    "h3_renoising": ("MiniMax-H3", minimax_h3.save_renoising),
     "qwen": ("Qwen-Image", families.save_qwen_image),
     "qwen_edit": ("Qwen-Image-Edit", families.save_qwen_image_edit),
-    "z_image": ("Z-Image", families.save_z_image),
+    "z_image": ("Z-Image", save_z_image),
     "hunyuan15": ("HunyuanVideo-1.5-Diffusers-480p_t2v", families.save_hunyuan_video15),
 }

@@ -2,8 +2,10 @@ import functools
 
 import pytest
 
-from tests.stacks.sglang import launch
+from tests.stacks.sglang import launch, minimax_h3
 from tests.stacks.sglang.checkpoints import MODELS
+
+PICTURES = ("flux", "flux2", "qwen", "qwen_edit", "z_image")
 
 
 @pytest.fixture(scope="session")
@@ -27,9 +29,11 @@ def serve(checkpoint, tmp_path_factory):
             small = ["--warmup-resolutions", "32x32"]
         elif model != "wan":
             small = ["--warmup-mode", "off"]
+        if model.startswith("h3"):
+            small += minimax_h3.arguments(checkpoint(model))
         folder = tmp_path_factory.mktemp(model)
         with launch.serve(folder, variables, "--model-path", checkpoint(model), *small, *arguments) as server:
-            send = server.image if "flux" in model else server.video
+            send = server.image if model in PICTURES else server.video
             return {"startup": server.startup} | {name: send(**body) for name, body in requests.items()}
 
     return serve

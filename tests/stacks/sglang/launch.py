@@ -1,5 +1,8 @@
 """Running the real `sglang` command, and reading what the witness plugin saw."""
 
+import base64
+import io
+import json
 import os
 import re
 import signal
@@ -11,6 +14,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import PIL.Image
 import requests
 import torch
 
@@ -50,6 +54,16 @@ def lines_of(log):
 
 def distance(latents, reference):
     return float((latents.float() - reference.float()).norm() / reference.float().norm())
+
+
+def png():
+    file = io.BytesIO()
+    PIL.Image.linear_gradient("L").convert("RGB").save(file, "PNG")
+    return file.getvalue()
+
+
+def data_url(kind, content):
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
 
 
 def check_padded(sharded, alone):
@@ -139,8 +153,14 @@ class Server(Command):
             job = self._call("get", f"/v1/videos/{job['id']}").json()
         return self.outcome(None if job.get("status") == "completed" else str(job))
 
-    def image(self, **body):
-        answer = self._call("post", "/v1/images/generations", json=body | {"response_format": "b64_json"})
+    def image(self, picture=None, **body):
+        """With the bytes of a `picture`, it is an edit."""
+        body["response_format"] = "b64_json"
+        if picture is None:
+            answer = self._call("post", "/v1/images/generations", json=body)
+        else:
+            form = {name: value if isinstance(value, str) else json.dumps(value) for name, value in body.items()}
+            answer = self._call("post", "/v1/images/edits", data=form, files={"image": ("picture.png", picture)})
         return self.outcome(None if answer.ok else answer.text)
 
     def _call(self, method, path, **options):

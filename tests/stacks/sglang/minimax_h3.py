@@ -1,6 +1,7 @@
 """A small MiniMax-H3 with random weights, laid out as the published checkpoint is."""
 
 import pkgutil
+import shutil
 from contextlib import ExitStack
 from unittest import mock
 
@@ -50,15 +51,29 @@ COMPONENTS = {
 
 def arguments(folder):
     """SGLang takes a small text encoder only with a projection to the width of the real one."""
-    return "--component-paths.conditioning_projection", folder / "projection.safetensors"
+    return "--component-paths.conditioning_projection", folder / "FL2VA" / "projection"
 
 
 def save(folder, **release):
+    """One part makes videos from text or keyframes, and the other from references."""
+    save_components(folder / "FL2VA")
+    shutil.copytree(folder / "FL2VA", folder / "Ref2VA")
+    write_index(folder / "FL2VA", release)
+    write_index(folder / "Ref2VA", release | {"partition": "ref2va", "tasks": ["ref2va"]})
+
+
+def save_renoising(folder):
+    """With the sampler of Pika H3 Flex, which draws new noise at each of its few steps."""
+    save(folder, stochastic_sampling=True, dmd_denoising_steps=[1000, 750, 500, 250, 100, 40])
+
+
+def write_index(folder, release):
     index = {"_class_name": "MiniMaxH3Pipeline", "_diffusers_version": "0.37.0", "_minimax_h3": RELEASE | release}
     native.write_json(folder / "model_index.json", index | COMPONENTS)
+
+
+def save_components(folder):
     save_text_encoder(folder)
-    for name in ("video_vae", "audio_vae", "transformer"):
-        (folder / name).mkdir()
     pipeline_config = native.start_runtime(model_path="MiniMaxAI/MiniMax-H3").pipeline_config
     native.save(transformer(pipeline_config), folder / "transformer", TRANSFORMER)
     with ExitStack() as stack:
@@ -67,11 +82,16 @@ def save(folder, **release):
         save_vaes(folder, pipeline_config)
 
 
-def transformer(pipeline_config, **changes):
-    pipeline_config.dit_config.update_model_arch(TRANSFORMER | changes)
+def transformer(pipeline_config):
+    pipeline_config.dit_config.update_model_arch(TRANSFORMER)
     config = pipeline_config.dit_config
     model = native.build("dits.minimax_h3:MiniMaxH3DiTModel", torch.bfloat16, config=config, hf_config={})
     model.rope.inv_freq.copy_(100 ** -torch.linspace(0, 1, len(model.rope.inv_freq)))
+    # So that v depends strongly on the latent and on the time, as a trained model's does.
+    for layer in (model.video_patch_proj, model.audio_patch_proj, model.time_embedder.proj_in):
+        layer.weight.mul_(4)
+    for layer in (model.time_embedder.proj_out, model.final_layer.video_out, model.final_layer.audio_out):
+        layer.weight.mul_(4)
     return model
 
 
@@ -88,7 +108,8 @@ def save_text_encoder(folder):
         "std_out": torch.ones(PROMPT_WIDTH),
         "W": noise(TEXT, PROMPT_WIDTH),
     }
-    save_file(projection, folder / "projection.safetensors", {"tap": "1"})
+    (folder / "projection").mkdir()
+    save_file(projection, folder / "projection" / "model.safetensors", {"tap": "1"})
 
 
 def save_vaes(folder, pipeline_config):

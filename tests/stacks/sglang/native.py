@@ -43,6 +43,11 @@ def randomize(model):
             weight.copy_(0.5 * weight[0].numel() ** -0.5 * values)
         else:
             weight.copy_(0.1 * values + ("norm" in name and not name.endswith("bias")))
+    for name, child in model.named_children():
+        if "time" in name and name != "time_embedder":  # MiniMax-H3's, whose time only goes up to 1
+            # Random weights on the fast sinusoids make a model jump between steps as no trained one does.
+            waves = next(child.parameters()).unflatten(1, (2, -1))
+            waves[..., : waves.shape[-1] * 3 // 4] = 0
     return model.eval().requires_grad_(False)
 
 

@@ -1,24 +1,15 @@
 """Wan2.2's other models, and the other families of loop. Their weights are wholly or partly random."""
 
-import base64
-import io
-
-import PIL.Image
 import pytest
 import torch
 
-from tests.stacks.sglang.launch import CLIP, FP32, distance
+from tests.stacks.sglang.launch import CLIP, FP32, data_url, distance, png
 
 pytestmark = pytest.mark.stack
 
 SPEEDUP = {"DBCACHE_SPEEDUP": "3"}
 RULE = {"max_warmup_steps": 2}
 WAYS = {"off": {"enable_cache_dit": False}, "speedup": {}, "rule": {"cache_dit_params": RULE}}
-
-
-def picture():
-    PIL.Image.linear_gradient("L").convert("RGB").save(file := io.BytesIO(), "PNG")
-    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
 
 
 def each_way(request, **more):
@@ -40,7 +31,9 @@ def check(outcomes, blocks_in_a_step):
 
 @pytest.mark.parametrize(("model", "blocks", "steps", "frames"), [("i2v", 12, 39, 9), ("ti2v", 4, 12, 5)])
 def test_wan_from_an_image_on_one_rank_and_on_two(serve, model, blocks, steps, frames):
-    requests = each_way(CLIP | {"num_inference_steps": steps, "num_frames": frames, "reference_url": picture()})
+    requests = each_way(
+        CLIP | {"num_inference_steps": steps, "num_frames": frames, "reference_url": data_url("image/png", png())}
+    )
     alone = serve(model, SPEEDUP, requests, *FP32)
     check(alone, 2 * blocks)
     sharded = serve(model, SPEEDUP, requests, *FP32, "--num-gpus", 2, "--ulysses-degree", 2)

@@ -12,7 +12,8 @@ from packaging.requirements import Requirement
 import dbcache
 from dbcache import demo
 from dbcache.adapters.schedulers import Schedule
-from dbcache.integrations.sglang import TESTED, plugin
+from dbcache.integrations.sglang import plugin
+from dbcache.integrations.sglang.stages import TESTED
 from tests.stacks.sglang import launch
 
 pytestmark = pytest.mark.stack

@@ -3,6 +3,8 @@
 import functools
 import inspect
 import os
+import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import narrow
@@ -14,8 +16,9 @@ RUNTIME = "sglang.multimodal_gen.runtime."
 STAGE = RUNTIME + "pipelines_core.stages.denoising.DenoisingStage."
 LTX2_STAGE = RUNTIME + "pipelines_core.stages.model_specific_stages.ltx_2.denoising.LTX2DenoisingStage."
 H3_STAGE = RUNTIME + "pipelines_core.stages.model_specific_stages.minimax_h3.stages.denoising.MiniMaxH3DenoisingStage."
+ROTARY = "sglang.srt.layers.rotary_embedding.base"
 TRAINED = ("WanTransformer3DModel", "FluxTransformer2DModel")
-BLOCK_LISTS = ("blocks", "transformer_blocks", "single_transformer_blocks", "layers")
+BLOCK_LISTS = ("blocks", "transformer_blocks", "single_transformer_blocks", "double_blocks", "layers")
 
 blocks_run = torch.zeros((), dtype=torch.int64)
 graphs_run = torch.zeros((), dtype=torch.int64)
@@ -31,10 +34,11 @@ def register():
         HookRegistry.register(stage + "_run_denoising_step", count_step, HookType.AROUND)
         HookRegistry.register(stage + "_finalize_denoising_loop", write, HookType.AFTER)
     HookRegistry.register(H3_STAGE + "forward", begin, HookType.BEFORE)
-    HookRegistry.register(H3_STAGE + "_forward_dit", count_step, HookType.AROUND)
+    HookRegistry.register(H3_STAGE + "_profile_denoising_step", count_h3_step, HookType.AROUND)
     HookRegistry.register(H3_STAGE + "forward", write_h3, HookType.AFTER)
     for name, widths in narrow.WIDTHS.items():
         HookRegistry.register(name, functools.partial(build_narrow, widths), HookType.AROUND)
+    HookRegistry.register(RUNTIME + "models.dits.minimax_h3._modulate_gate", gate_in_place, HookType.AROUND)
     # As on Blackwell, FLUX.2's blocks return their last addition undone.
     HookRegistry.register(RUNTIME + "models.dits.flux_2._defer_gated_residual", lambda *three: three, HookType.REPLACE)
     # The packed exchange is a Triton kernel. The plain one runs over gloo.
@@ -43,8 +47,20 @@ def register():
         RUNTIME + "server_args.server_args.ServerArgs._adjust_parallelism", keep_ranks, HookType.AROUND
     )
     HookRegistry.register(RUNTIME + "utils.torch_compile.build_torch_compile_kwargs", trace_only, HookType.AROUND)
+    HookRegistry.register(ROTARY + ".RotaryEmbedding.__init__", use_plain_rotation, HookType.BEFORE)
     # Layerwise offloading expects these of a device.
     torch.cpu.current_device, torch.cpu.empty_cache = lambda: 0, lambda: None
+
+
+def use_plain_rotation(*_, **__):
+    """Otherwise Qwen-VL's rotary embedding imports a kernel of vLLM's, which it never calls."""
+    sys.modules[ROTARY]._is_cpu = True
+
+
+def gate_in_place(add_gated, x, *args, allow_inplace=True, **kwargs):
+    """As on a GPU, MiniMax-H3's blocks write to their inputs."""
+    result = add_gated(x, *args, **kwargs)
+    return x.copy_(result) if allow_inplace else result
 
 
 def build_narrow(widths, init, vae, **arguments):
@@ -116,16 +132,27 @@ def count_block(block, args):
     blocks_run.add_(1)
 
 
-def count_step(run_step, *args, **kwargs):
+def count_step(run_step, *args):
+    with counting():
+        run_step(*args)
+
+
+@contextmanager
+def count_h3_step(step_context, *args, **kwargs):
+    with counting(), step_context(*args, **kwargs):
+        yield
+
+
+@contextmanager
+def counting():
     blocks = int(blocks_run)
     graphs = int(graphs_run)
-    result = run_step(*args, **kwargs)
+    yield
     record["blocks"].append(int(blocks_run) - blocks)
     record["graphs"] += int(graphs_run) - graphs
     # An offloaded weight is left as a placeholder of one value.
     matrices = (weight for model in watched for name, weight in model.named_parameters() if name.endswith("q.weight"))
     record["offloaded"] = max(record["offloaded"], sum(weight.numel() <= 1 for weight in matrices))
-    return result
 
 
 def write(_, stage, ctx, batch, server_args):
