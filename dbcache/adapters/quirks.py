@@ -47,10 +47,14 @@ QUIRKS = {
     "HunyuanDiT2DModel": Quirk(long_skips=True),
     "Kandinsky6Transformer3DModel": Quirk(probe="vis"),
     "LatteTransformer3DModel": Quirk(between="temporal_transformer_blocks"),
+    "LTX2VideoTransformer3DModel": Quirk(
+        scratch=("ltx2_stg_resume_hidden_states", "ltx2_stg_resume_audio_hidden_states")  # in SGLang
+    ),
     "QwenImage21Transformer2DModel": Quirk(writes_cache=_mode_is("extract"), scratch=("prefix_caches",)),
     "RFD4ProteinaTransformer": Quirk(
         refused="it runs its layers several times a call, and updates a pair representation between them"
     ),
+    "SanaVideoTransformer3DModel": Quirk(scratch=("first_block_cfg_prefix",)),  # in SGLang
     "SanaWMLTX2RefinerTransformer3DModel": Quirk(
         writes_cache=_mode_is("capture_pre_rope", "inject_and_capture_post_rope")
     ),

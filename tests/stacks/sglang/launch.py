@@ -41,6 +41,7 @@ class Outcome:
     audio: torch.Tensor | None = None
     graphs: int = 0  # the runs of compiled graphs
     offloaded: int = 0  # the most weights that were off the device after a step
+    prompt_caches: int = 0  # how often LTX-2 projected its prompt once for a whole loop
 
     @property
     def lines(self):

@@ -34,7 +34,7 @@ WAYS = {
     "default": {},
     "nothing skipped": {"cache_dit_params": {"speedup": 1}},
     "speedup": {"cache_dit_params": {"speedup": 3}},
-    "last step unplanned": {"cache_dit_params": {"plan": [0, 1, 2]}},
+    "last step unplanned": {"cache_dit_params": {"plan": "111".ljust(STEPS, "0")}},
     "fewer steps": {"enable_cache_dit": False, "num_inference_steps": STEPS // 3},
 }
 KANDINSKY = {"model_dim": 32, "ff_dim": 32, "time_dim": 32, "axes_dims": (4, 6, 6), "num_visual_blocks": BLOCKS}

@@ -56,3 +56,30 @@ def test_ltx2_has_its_video_and_its_audio_corrected(serve):
         off, ours, reused = (getattr(outcomes[name], track) for name in ("off", "speedup", "reuse"))
         print(track, distance(ours, off), "against reuse:", distance(reused, off))
         assert not torch.equal(ours, off) and distance(ours, off) < distance(reused, off)
+
+
+PICTURE = {"prompt": "a cat", "size": "64x64", "seed": 0}
+
+
+@pytest.mark.parametrize(
+    ("model", "fields", "arguments"),
+    [
+        ("qwen", PICTURE, ()),
+        ("qwen_edit", PICTURE | {"picture": png()}, ()),
+        ("z_image", PICTURE, ()),
+        ("hunyuan15", PICTURE | {"num_frames": 5}, ("fp32", "--vae-precision", "fp32")),
+    ],
+    ids=["Qwen-Image", "Qwen-Image-Edit", "Z-Image", "HunyuanVideo 1.5"],
+)
+def test_a_model_with_two_guidance_branches(serve, model, fields, arguments):
+    fewer = {"enable_cache_dit": False, "num_inference_steps": 6}
+    outcomes = serve(model, SPEEDUP, each_way(fields, fewer=fewer), *FP32, *arguments)
+    check(outcomes, 2 * 4)
+    errors = {name: distance(outcomes[name].latents, outcomes["off"].latents) for name in ("speedup", "fewer")}
+    print(errors)
+    assert errors["speedup"] < errors["fewer"] / 3
+
+
+def test_a_pipeline_of_diffusers(serve):
+    outcomes = serve("qwen", SPEEDUP, each_way(PICTURE), "--backend", "diffusers", "--dit-precision", "fp32")
+    check(outcomes, 18 * 2 * 4)

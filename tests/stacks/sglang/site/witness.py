@@ -4,6 +4,7 @@ import functools
 import inspect
 import os
 import sys
+import types
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -16,6 +17,7 @@ RUNTIME = "sglang.multimodal_gen.runtime."
 STAGE = RUNTIME + "pipelines_core.stages.denoising.DenoisingStage."
 LTX2_STAGE = RUNTIME + "pipelines_core.stages.model_specific_stages.ltx_2.denoising.LTX2DenoisingStage."
 H3_STAGE = RUNTIME + "pipelines_core.stages.model_specific_stages.minimax_h3.stages.denoising.MiniMaxH3DenoisingStage."
+LTX2_MODEL = RUNTIME + "models.dits.ltx_2.LTX2VideoTransformer3DModel."
 ROTARY = "sglang.srt.layers.rotary_embedding.base"
 TRAINED = ("WanTransformer3DModel", "FluxTransformer2DModel")
 BLOCK_LISTS = ("blocks", "transformer_blocks", "single_transformer_blocks", "double_blocks", "layers")
@@ -36,9 +38,13 @@ def register():
     HookRegistry.register(H3_STAGE + "forward", begin, HookType.BEFORE)
     HookRegistry.register(H3_STAGE + "_profile_denoising_step", count_h3_step, HookType.AROUND)
     HookRegistry.register(H3_STAGE + "forward", write_h3, HookType.AFTER)
+    HookRegistry.register(
+        RUNTIME + "pipelines.diffusers_pipeline.DiffusersExecutionStage.forward", watch_diffusers, HookType.AROUND
+    )
     for name, widths in narrow.WIDTHS.items():
         HookRegistry.register(name, functools.partial(build_narrow, widths), HookType.AROUND)
     HookRegistry.register(RUNTIME + "models.dits.minimax_h3._modulate_gate", gate_in_place, HookType.AROUND)
+    HookRegistry.register(LTX2_MODEL + "prepare_prompt_kv", count_prompt_cache, HookType.BEFORE)
     # As on Blackwell, FLUX.2's blocks return their last addition undone.
     HookRegistry.register(RUNTIME + "models.dits.flux_2._defer_gated_residual", lambda *three: three, HookType.REPLACE)
     # The packed exchange is a Triton kernel. The plain one runs over gloo.
@@ -114,9 +120,23 @@ def feed_prompt(batch):
         batch.prompt_seq_lens[-1] = [TEXT_LENGTH]
 
 
+def add_perturbed_guidance(batch):
+    """LTX-2.3's guidance, from the small model's fourth block on. The video API has no fields for it."""
+    from sglang.multimodal_gen.configs.sample.ltx_2 import LTX23SamplingParams
+
+    name = "ltx2_stage1_guider_params"
+    batch.extra[name] = LTX23SamplingParams(video_stg_blocks=[3], audio_stg_blocks=[3]).build_request_extra()[name]
+
+
+def count_prompt_cache(*_):
+    record["prompt_caches"] += 1
+
+
 def begin(stage, batch, server_args):
     if type(stage.transformer).__name__ in TRAINED:
         feed_prompt(batch)
+    if "with STG" in str(batch.prompt):
+        add_perturbed_guidance(batch)
     for model in {stage.transformer, stage.transformer_2} - {None} - watched:
         watched.add(model)
         for name in BLOCK_LISTS:
@@ -124,7 +144,7 @@ def begin(stage, batch, server_args):
                 block.register_forward_pre_hook(count_block)
     if not (is_ours(batch) and batch.extra.get("witnessed")):  # a second stage adds to the first one's record
         noise = None if batch.latents is None else batch.latents.clone()
-        record.update(noise=noise, blocks=[], graphs=0, offloaded=0)
+        record.update(noise=noise, blocks=[], graphs=0, offloaded=0, prompt_caches=0)
     batch.extra["witnessed"] = True
 
 
@@ -161,6 +181,17 @@ def write(_, stage, ctx, batch, server_args):
 
 def write_h3(_, stage, batch, server_args):
     save(batch, batch.audio_latents)
+
+
+def watch_diffusers(forward, stage, batch, server_args):
+    """Its steps are not told apart, and its result is the picture."""
+    pipe = stage.diffusers_pipe
+    begin(types.SimpleNamespace(transformer=pipe.transformer, transformer_2=None), batch, server_args)
+    with counting():
+        forward(stage, batch, server_args)
+    batch.latents = batch.output
+    save(batch, None)
+    return batch
 
 
 def save(batch, audio):
