@@ -131,13 +131,20 @@ def _try(schedule: Schedule, options: Mapping[str, Any], mixing: _Mixing) -> Pat
     return replace(path, weight=samples[-1, 1:-2] / samples[-1, 0] * mixing.to_x[0])
 
 
+def _are_of_the_steps(sigmas: list[float], timesteps: list[float]) -> bool:
+    """Some schedulers list all their training sigmas. Others only add some past the last step, as LTX-2's may."""
+    if len(sigmas) <= len(timesteps) + 1:
+        return True
+    return bool(np.allclose(1000 * np.array(sigmas[: len(timesteps)]), timesteps, rtol=1e-4))
+
+
 def _read_config(schedule: Schedule) -> _Mixing:
     """How signal and noise are mixed, and what the model predicts. The weights are measured, whatever this says."""
     scheduler = schedule.scheduler
     config = _config_of(scheduler)
     steps = slice(schedule.begin, schedule.begin + schedule.steps)
     sigmas = listed(getattr(scheduler, "sigmas", None))
-    sigma = np.array(sigmas if len(sigmas) <= len(scheduler.timesteps) + 1 else [])[steps]
+    sigma = np.array(sigmas if _are_of_the_steps(sigmas, listed(scheduler.timesteps)) else [])[steps]
     one = np.ones(schedule.steps)
     if config.get("use_flow_sigmas") or (not hasattr(scheduler, "alphas_cumprod") and max(sigmas) < 1.01):
         sigma = sigma.clip(0, 1)

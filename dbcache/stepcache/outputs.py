@@ -172,7 +172,8 @@ class Outputs:
                 f"sigmas has {len(self._loop.paths)} lists, but the model has {len(layouts)} outputs with the shape of "
                 "an input. Give one list, or one for each of those outputs"
             )
-        if sum(len(layout.outputs) for layout in layouts) < sum(map(Tensor.is_floating_point, outputs)):
+        with_values = [output for output in outputs if output.is_floating_point() and output.numel()]
+        if sum(len(layout.outputs) for layout in layouts) < len(with_values):
             self._note(_REUSED)
         if layouts and layouts[0].argument is None:
             self._unmatched = UnmatchedOutput(call.step, layouts[0].output(outputs), latent_of(call.arguments))

@@ -47,7 +47,7 @@ def check_speedup(outcomes, clip):
     assert "plain reuse" not in cached.log and "LTX2RefinementStage computes every step" in cached.lines[1]
     errors = [distance(cached.latents, off.latents), distance(cached.audio, off.audio)]
     print(clip, "from the uncached run:", errors)
-    assert 0 < min(errors) and max(errors) < 0.05
+    assert min(errors) > 0 and max(errors) < 0.05
 
 
 @pytest.mark.parametrize("clip", CLIPS)

@@ -67,12 +67,19 @@ def test_speedup_runs_a_third_of_the_blocks_and_each_output_beats_fewer_steps(ou
     assert (errors > 0).all() and (errors < with_fewer_steps / 3).all()
 
 
-@pytest.mark.parametrize("name", SUBJECTS)
+@pytest.mark.parametrize("name", [name for name in SUBJECTS if name != "kandinsky6 sr"])
 def test_the_threshold_rule_gives_cache_dits_blocks_and_latents(ours, theirs, name):
     runs = ours(name)
     assert sum(runs["default"]["blocks"]) < sum(runs["off"]["blocks"])
     assert runs["default"]["blocks"] == theirs(name)["default"]["blocks"]
     assert are_equal(runs["default"], theirs(name)["default"])
+
+
+def test_the_threshold_rule_serves_super_resolution_where_cache_dit_fails(ours, theirs):
+    pytest.raises(pytest.fail.Exception, theirs, "kandinsky6 sr").match("not officially supported by cache-dit")
+    runs = ours("kandinsky6 sr")
+    assert sum(runs["default"]["blocks"]) < 0.6 * sum(runs["off"]["blocks"])
+    assert (distances(runs["default"], runs["off"]) < distances(runs["fewer steps"], runs["off"]) / 3).all()
 
 
 @pytest.mark.parametrize("name", FORECAST)
