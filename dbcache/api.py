@@ -21,7 +21,7 @@ from dbcache.config import DBCacheConfig
 from dbcache.config.model import given_config, unless_switched_off
 from dbcache.config.variables import switched_off
 from dbcache.engine import ownership, routing
-from dbcache.engine.callers import Generator
+from dbcache.engine.callers import GeneratorFrame
 from dbcache.engine.entry import Entry
 from dbcache.engine.installation import Installation
 from dbcache.engine.session import Scope, Session
@@ -151,7 +151,7 @@ class Cache:
         if sum(each is not None for each in (steps, scheduler, sigmas)) != 1:
             raise ValueError("cache.request needs one of sigmas=, scheduler=, or steps= with cache.step(i) in the loop")
         told = _told(boundary, guidance)
-        scope = Scope(self._installation.target.called_models(), Generator.of_caller(), entry)
+        scope = Scope(self._installation.target.called_models(), GeneratorFrame.of_caller(), entry)
         if steps is not None:
             told = replace(told, steps=_count("steps", steps))
             session: Session = MarkedSession(self._installation, scope)

@@ -35,10 +35,10 @@ class Expert:
     name: str
     quirk: Quirk
     stacks: tuple[Stack, ...]
-    between: frozenset[int]  # the ids of the layers that are skipped along with the blocks
-    hooked: tuple[weakref.ref[nn.Module], ...]  # the blocks, and those layers
-    offloads_groups: bool
-    patch: tuple[int, ...] | None  # input channels, then the patch's size along each axis
+    between: frozenset[int] = frozenset()  # the ids of the layers that are skipped along with the blocks
+    hooked: tuple[weakref.ref[nn.Module], ...] = ()  # the blocks, and those layers
+    offloads_groups: bool = False
+    patch: tuple[int, ...] | None = None  # input channels, then the patch's size along each axis
 
     @property
     def size(self) -> int:
@@ -78,7 +78,7 @@ Record = Callable[[Call, str, Verdict, int, int], None]
 
 def plain_expert(name: str) -> Expert:
     """For a function or a ControlNet, whose blocks are not looked at. A call counts as one."""
-    return Expert(name, Quirk(), (Stack(name, False, {0: 0}, ""),), frozenset(), (), False, None)
+    return Expert(name, Quirk(), stacks=(Stack(name, secondary=False, positions={0: 0}, main_stream=""),))
 
 
 def describe(name: str, model: nn.Module, stacks: list[list[nn.Module]], config: DBCacheConfig) -> Expert:
@@ -106,7 +106,14 @@ def describe(name: str, model: nn.Module, stacks: list[list[nn.Module]], config:
     )
     if config.enabled and (fix := private.other_cache(model, blocks)):
         raise ValueError(f"{name} already has a cache, and two cannot work together. {fix}.")
-    for stack in expert.stacks if config.enabled and not config.skips_steps else ():
+    if config.enabled and not config.skips_steps:
+        _check_threshold_rule(expert, model, blocks, config)
+    return expert
+
+
+def _check_threshold_rule(expert: Expert, model: nn.Module, blocks: list[nn.Module], config: DBCacheConfig) -> None:
+    quirk = expert.quirk
+    for stack in expert.stacks:
         own = config.for_expert(int(stack.secondary))
         if blocks == [model] and quirk.refused:
             raise ValueError(
@@ -127,7 +134,6 @@ def describe(name: str, model: nn.Module, stacks: list[list[nn.Module]], config:
                 f"bn={own.bn} is above fn={own.fn}, but the last blocks of {type(model).__name__} read the outputs "
                 "of its first: lower bn or raise fn"
             )
-    return expert
 
 
 def identify(model: nn.Module, blocks: list[nn.Module]) -> Identity:

@@ -12,14 +12,24 @@ from torch import Tensor
 from dbcache.forecast.path import Array
 
 _TIMESTEP_NAMES = ("timestep", "timesteps", "t", "time", "sigma")
-TIME_UNITS = (1, 1000)  # some models take the timestep over 1000
+THOUSAND = 1000  # most models take a thousand times the sigma
+TIME_UNITS = (1, THOUSAND)
+HIGHEST_SIGMA = 1.01  # of a flow, with room for rounding
+
+
+def time_unit(highest: float) -> int:
+    """1 if the highest of some times is a sigma, and 1000 if it is a timestep."""
+    return THOUSAND if highest > HIGHEST_SIGMA else 1
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """The steps that a request runs. Where the user marks the steps, only their number is known."""
+    """What the caller and the scheduler say of a request's steps. Where the user marks them, that is their number.
 
-    steps: int
+    From this, `engine/loops.py` works out a `Loop`, which has a `Path` of sigmas and weights for each output.
+    """
+
+    steps: int = 0  # 0 until the scheduler or the sigmas have told
     find: Callable[[], Any] = lambda: None  # the scheduler, held weakly: an abandoned request ends when that is dropped
     begin: int = 0  # where the first step lies in the scheduler's timesteps
     boundary: float | None = None  # the timestep or the sigma below which the second expert takes over
@@ -60,7 +70,7 @@ class Schedule:
 
 def first_step_below(boundary: float, levels: Sequence[float]) -> int:
     """Either may be a sigma, up to 1, or a timestep, which is a thousand times that."""
-    if (boundary > 1) != (max(levels) > 1.01):
+    if (boundary > 1) != (max(levels) > HIGHEST_SIGMA):
         boundary = boundary / 1000 if boundary > 1 else boundary * 1000
     return next((step for step, level in enumerate(levels) if level < boundary), len(levels))
 

@@ -70,7 +70,7 @@ def find_step(sigma: float, sigmas: Sequence[float], start: int = 0) -> int | No
     return next((step for step in range(start, len(sigmas) - 1) if abs(sigmas[step] - sigma) <= SAME * sigma), None)
 
 
-class Position:
+class SamplerTracker:
     """Where a sampler is that may tell the model other sigmas than its own.
 
     Its reports of progress keep the count. It makes one for each step, somewhere between that step's first call and
@@ -113,7 +113,7 @@ class Position:
         offset = self.told[step] / sigmas[step] - 1
         later = find_step(sigma, sigmas, step + 1) if abs(offset) <= NEAR else None
         if later is not None and sigmas[later] < sigmas[step]:  # it may have left steps out
-            self._reported = self._reported and later
+            self._reported = later if self._reported else 0
             return later
         is_told_more = offset > NEAR or sigma > self.told[step] * (1 + NEAR)
         return step + (_reaches_next(sigma, sigmas, step) or (is_told_more and self._reported > 0))

@@ -6,10 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dbcache.adapters.schedulers import position_in
+from dbcache.adapters.schedulers import THOUSAND, position_in, time_unit
 from dbcache.adapters.tensors import version_of
-
-THOUSAND = 1000  # most models take a thousand times the sigma
 
 
 class Timestep(NamedTuple):
@@ -47,7 +45,7 @@ class TimestepReader:
                 values = (tensor.flatten() if tensor.numel() <= 64 else torch.stack(tensor.aminmax())).tolist()
             is_whole = not tensor.is_floating_point() or (max(values) > 1 and max(values) % 1 == 0)
             rounding = torch.finfo(tensor.dtype).eps * abs(max(values)) if tensor.is_floating_point() else 0
-            self._value = Timestep(max(values), min(values), max(rounding, is_whole))
+            self._value = Timestep(max(values), min(values), max(rounding, 1) if is_whole else rounding)
             self._tensor = tensor
             self._version = version
         return self._value
@@ -72,7 +70,7 @@ def start_of(timestep: Timestep, levels: Sequence[float], *, rises: bool = False
     """The step at which a loop begins with this timestep. Image-to-image begins midway."""
     if units_that_fit(timestep, levels[0]):
         return 0
-    unit = (THOUSAND if timestep.highest > 1.01 else 1) * (-1 if rises else 1)
+    unit = time_unit(timestep.highest) * (-1 if rises else 1)
     nearest = min(range(len(levels) - 1), key=lambda step: abs(levels[step] - timestep.level(unit)))
     return nearest if unit in units_that_fit(timestep, levels[nearest]) else 0
 
@@ -85,7 +83,7 @@ def rises_from_midway(first: Timestep, second: Timestep, levels: Sequence[float]
 
 def leaves_course(seen: Sequence[Timestep], timestep: Timestep, steps: int) -> bool:
     """Whether a timestep cannot follow the distinct ones that a loop of so many steps has had so far."""
-    mean_step = (THOUSAND if max(seen[-1].highest, timestep.highest) > 1.01 else 1) / steps
+    mean_step = time_unit(max(seen[-1].highest, timestep.highest)) / steps
     change = timestep.highest - seen[-1].highest
     if len(seen) < 2:
         return abs(change) > 3 * mean_step
@@ -93,7 +91,7 @@ def leaves_course(seen: Sequence[Timestep], timestep: Timestep, steps: int) -> b
     return change * before < 0 or abs(change) > 4 * abs(before) + 2 * mean_step
 
 
-class TimestepClock:
+class StepTracker:
     """A new timestep opens the next step, unless it lies before that step's level, as a midpoint does."""
 
     def __init__(self, levels: Sequence[float], first: Timestep, *, rises: bool = False) -> None:
@@ -131,9 +129,12 @@ class TimestepClock:
         if last.level(unit) > level > after + (here - after) / 8 + rounding:
             return Position(step, max((here - level) / (here - after or 1), 1e-6))
         later = step + 1
-        while (
-            later + 2 < len(self._levels) and level <= self._levels[later + 1] + 1e-6 < self._levels[later] - rounding
-        ):
-            later += 1  # steps with no call
-        self.skips += later > step + 1
+        while self._lies_beyond(later, level, rounding):  # a step with no call
+            later += 1
+        if later > step + 1:
+            self.skips += 1
         return Position(later)
+
+    def _lies_beyond(self, step: int, level: float, rounding: float) -> bool:
+        levels = self._levels
+        return step + 2 < len(levels) and level <= levels[step + 1] + 1e-6 < levels[step] - rounding

@@ -30,35 +30,36 @@ class KnownLatent:
 
 
 class SchedulerCheck:
-    """A loop's calls are tied to its scheduler by the timestep, the latent or both. One that breaks a tie is foreign.
+    """A loop's calls match its scheduler in the timestep, the latent or both. One that stops matching is foreign.
 
     A view of the scheduler's timestep, and the very sample that it returned, are known with no wait for the device.
     """
 
     def __init__(self, schedule: Schedule) -> None:
         self._schedule = schedule
-        self._ties: dict[int, set[str]] = {}  # by a call's place in its step: those that have held in every step
-        self._held: dict[int, set[str]] = {}  # in this step
+        self._always_matched: dict[int, set[str]] = {}  # by a call's place in its step: in every step so far
+        self._matched: dict[int, set[str]] = {}  # in this step
         self._latents: dict[int, KnownLatent] = {}  # the first step's
         self._sample: KnownLatent | None = None  # the scheduler's last result
 
     def is_foreign(self, step: int, place: int, latent: Tensor | None, timestep: Tensor | None) -> bool:
-        ties = self._ties.get(place, {"time", "latent"})
-        held = set()
-        if "time" in ties and timestep is not None and self._is_on_time(step, timestep):
-            held.add("time")
+        due = self._always_matched.get(place, {"time", "latent"})
+        matched = set()
+        if "time" in due and timestep is not None and self._is_on_time(step, timestep):
+            matched.add("time")
         if latent is not None and self._sample is None:
             self._latents[place] = KnownLatent(latent)
-        elif latent is not None and self._sample is not None and "latent" in ties and self._sample.fits(latent):
-            held.add("latent")
-        self._held[place] = held
-        return self._ties.setdefault(place, held) != held
+        elif latent is not None and self._sample is not None and "latent" in due and self._sample.fits(latent):
+            matched.add("latent")
+        self._matched[place] = matched
+        return self._always_matched.setdefault(place, matched) != matched
 
     def stepped(self, sample: Any, result: Any) -> None:
-        for place, latent in self._latents.items() if isinstance(sample, Tensor) else ():
-            self._held[place] |= {"latent"} if latent.fits(sample) else set()
-        self._ties = self._ties | self._held
-        self._held = {}
+        for place, latent in self._latents.items():
+            if isinstance(sample, Tensor) and latent.fits(sample):
+                self._matched[place].add("latent")
+        self._always_matched = self._always_matched | self._matched
+        self._matched = {}
         self._latents = {}
         result = result[0] if isinstance(result, tuple) else getattr(result, "prev_sample", result)
         self._sample = KnownLatent(result) if isinstance(result, Tensor) else None

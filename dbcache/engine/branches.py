@@ -51,7 +51,7 @@ class Branch:
 
 class Difference(NamedTuple):
     paths: set[str]  # of the inputs that differ
-    is_switch: bool  # whether one of them went to or from all zeros
+    toggles_zero: bool  # whether one of them went to or from all zeros
 
 
 class Match(NamedTuple):
@@ -139,7 +139,7 @@ class Branches:
 
 
 def _continued(old: Branch, inputs: Inputs, latent: KnownLatent | None, difference: Difference) -> Branch:
-    """A branch after its next call. An input that changes at every step is no news, until it stops changing."""
+    """A branch after its next call. An input that keeps changing is an edit only where that starts and stops."""
     differed = difference.paths
     starts_changing = not differed <= old.varying
     stops_changing = not (old.varying & inputs.keys() <= differed or old.was_edited)
@@ -152,7 +152,7 @@ def _continued(old: Branch, inputs: Inputs, latent: KnownLatent | None, differen
         earlier=[*old.earlier, old.inputs][-_LONGEST_CYCLE + 1 :],
         differed=differed,
         varying=differed if old.differed is None else differed & old.differed,
-        was_edited=difference.is_switch or starts_changing or stops_changing or returns,
+        was_edited=difference.toggles_zero or starts_changing or stops_changing or returns,
     )
 
 
@@ -181,11 +181,18 @@ def _known_latent(latent: Tensor | None, known: Mapping[str, Branch]) -> KnownLa
 def _compare(now: Mapping[str, Any], then: Mapping[str, Any]) -> Difference:
     """This waits for the device if a tensor is another object than before."""
     other = [path for path in now if now[path] != then.get(path)]
-    pairs = {path: (now[path].sums, then[path].sums) for path in other if isinstance(now[path], Fingerprint)}
-    tests = [torch.stack([(a == b).all(), a.any() != b.any()]) for a, b in pairs.values() if not a.is_meta]
+    comparable = [path for path in other if _can_compare(now[path], then.get(path))]
+    pairs = [(now[path].sums, then[path].sums) for path in comparable]
+    tests = [torch.stack([(new == old).all(), new.any() != old.any()]) for new, old in pairs]
     answers = torch.stack([each.to(tests[0].device) for each in tests]).tolist() if tests else []
-    equal = {path for path, (is_equal, _) in zip(pairs, answers, strict=False) if is_equal}
-    return Difference(set(other) - equal, any(switched for _, switched in answers))
+    equal = {path for path, (is_equal, _) in zip(comparable, answers, strict=True) if is_equal}
+    return Difference(set(other) - equal, any(toggles_zero for _, toggles_zero in answers))
+
+
+def _can_compare(one: object, other: object) -> bool:
+    if not (isinstance(one, Fingerprint) and isinstance(other, Fingerprint)):
+        return False
+    return one.sums.shape == other.sums.shape and not one.sums.is_meta
 
 
 def _fingerprint(value: Tensor | float, path: str, branches: list[Branch], surely: bool) -> Fingerprint | float:

@@ -12,7 +12,7 @@ from typing_extensions import Self
 _GENERATORS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
 
-class Generator(NamedTuple):
+class GeneratorFrame(NamedTuple):
     frame: FrameType
     thread: int
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 from dbcache.adapters.tensors import named_arguments
+from dbcache.patches import wrapped
 
 Arguments = Mapping[str, Any]
 
@@ -38,12 +38,11 @@ class Entry:
         """Within the block, each call of the methods goes to `on_call`, with a function that runs it."""
         with ExitStack() as stack:
             for name in self.methods:
-                wrapper = _wrapped(getattr(self.owner, name), on_call)
-                stack.enter_context(mock.patch.object(self.owner, name, wrapper))
+                stack.enter_context(wrapped(self.owner, name, functools.partial(_routed, on_call=on_call)))
             yield
 
 
-def _wrapped(method: Callable[..., Any], on_call: Callable[[Arguments, Callable[[], Any]], Any]) -> Callable[..., Any]:
+def _routed(method: Callable[..., Any], on_call: Callable[[Arguments, Callable[[], Any]], Any]) -> Callable[..., Any]:
     parameters = inspect.signature(method).parameters.values()
     names = [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
 

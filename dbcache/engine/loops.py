@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from dbcache.adapters import solver
-from dbcache.adapters.schedulers import Schedule, first_step_below
-from dbcache.adapters.timesteps import THOUSAND, Timestep, TimestepReader
+from dbcache.adapters.schedulers import HIGHEST_SIGMA, Schedule, first_step_below, time_unit
+from dbcache.adapters.timesteps import Timestep, TimestepReader
 from dbcache.config.profile import MAX_STEPS
 from dbcache.forecast.path import Path, extrapolate_sigmas
 from dbcache.hooks import Args, Kwargs
@@ -122,10 +122,10 @@ class LoopReader:
         if len(seen) < 2:
             return
         start, first = next(iter(seen.items()))  # image-to-image may mark a later step first
-        unit = THOUSAND if max(first.highest, seen[step].highest) > 1.01 else 1
+        unit = time_unit(max(first.highest, seen[step].highest))
         unit *= -1 if seen[step].lowest > first.lowest else 1
         levels = np.interp(range(start, step + 1), list(seen), [each.level(unit) for each in seen.values()])
-        if levels.min() < 0 or levels.max() > 1.01 or (np.diff(levels) > 0).any():
+        if levels.min() < 0 or levels.max() > HIGHEST_SIGMA or (np.diff(levels) > 0).any():
             self.cannot_follow(_ODD_TIMESTEPS)
             return
         rounding = max(max(each.rounding for each in list(seen.values())[1:]) / abs(unit), _LEAST_ROUNDING)

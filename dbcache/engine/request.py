@@ -25,7 +25,7 @@ from dbcache.hooks import Args, Kwargs, Method
 from dbcache.stats import Decision, Note, Reason, Stats, Verdict, logger
 from dbcache.stepcache.cache import StepCache
 from dbcache.stepcache.loop import Loop
-from dbcache.stepcache.payback import Payback
+from dbcache.stepcache.payback import ThresholdPayback
 from dbcache.stepcache.recording import Recording
 
 _CONTROLNET = plain_expert("controlnet")
@@ -72,7 +72,7 @@ class Request:
         self._answered: int | None = None  # the step of the latest call, if that returned
         self._off = Reason.DISABLED  # why there is no cache
         self._cache: BlockCache | StepCache | None = None
-        self._payback: Payback | None = None
+        self._payback: ThresholdPayback | None = None
         self._reader: LoopReader | None = None
         facts = config.model_dump(mode="json") | {"the number of steps": schedule.steps}
         if ranks.groups:  # it waits for the device
@@ -86,7 +86,7 @@ class Request:
                 self._cache = StepCache(config, loop, experts.values(), ranks, recording, self._record, self.note)
             elif config.enabled:
                 self._cache = BlockCache(config, experts.values(), schedule, ranks, valid_tokens, self._record)
-                self._payback = None if self._reader is None else Payback(self._reader.loop, ranks, self.note)
+                self._payback = None if self._reader is None else ThresholdPayback(self._reader.loop, ranks, self.note)
         except ValueError as error:
             ranks.require_same(facts | {"an error": str(error)})  # no rank may leave before the others know
             raise

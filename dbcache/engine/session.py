@@ -10,7 +10,7 @@ from torch import nn
 
 from dbcache.adapters.schedulers import Schedule
 from dbcache.adapters.timesteps import Position, TimestepReader
-from dbcache.engine.callers import Generator
+from dbcache.engine.callers import GeneratorFrame
 from dbcache.engine.calls import ModelCall
 from dbcache.engine.clock import Clock
 from dbcache.engine.entry import Entry
@@ -30,7 +30,7 @@ class Scope:
     """The block of code that a session lasts for: a pipeline's call, or a `with cache.request(...)` block."""
 
     models: tuple[nn.Module, ...]  # all its caller's calls of these are the session's
-    generator: Generator | None = None  # that holds the block
+    generator: GeneratorFrame | None = None  # that holds the block
     entry: Entry | None = None
 
 
@@ -73,7 +73,7 @@ class Session:
         return self.scope is not None
 
     @property
-    def generator(self) -> Generator | None:
+    def generator(self) -> GeneratorFrame | None:
         return None if self.scope is None else self.scope.generator
 
     @property

@@ -76,9 +76,10 @@ class Target:
         return {name: identify(model, find_blocks(model, self._paths.get(name))) for name, model in models}
 
     def ranks(self, config: DBCacheConfig | None = None) -> SyncGroup:
-        """Ranks that run other guidance branches must agree only where the cache steers the latent that they share."""
-        steers = config is None or config.skips_steps or config.payback
-        return find_ranks(list(self.models().values()), self._groups, self._guidance_groups * steers, self._gpu)
+        """Ranks with other guidance branches must agree only where the cache corrects their shared latent."""
+        changes_outputs = config is None or config.skips_steps or config.payback
+        guidance_groups = self._guidance_groups if changes_outputs else ()
+        return find_ranks(list(self.models().values()), self._groups, guidance_groups, self._gpu)
 
     def valid_tokens(self, config: DBCacheConfig) -> Callable[[], int] | None:
         """Under payback the first guidance branch decides for all, as on one rank, so no token of the others counts."""

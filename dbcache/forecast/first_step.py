@@ -12,6 +12,13 @@ from dbcache.forecast.prediction import Conversion, Prediction, predicts_minus_v
 
 MOST_UNEXPLAINED = 0.5  # of the move's energy. Rounding to bf16, a mask and rescaled guidance each leave some
 LENGTHS = (0.5, 2)  # of the step, over the assumed one
+# These tell added noise. It leaves a part of the move unexplained, moves the latent far, and hardly changes its size.
+NOISE_UNEXPLAINED = 0.25
+NOISE_DISTANCE = 1.5
+NOISE_GROWTH = 0.3
+HOSTS_ADVANTAGE = 0.05  # by which another prediction must fit better than the one that the host has told
+WELL_EXPLAINED = 0.1
+NOT_EXPLAINED = 0.9
 
 
 class FirstStep(NamedTuple):
@@ -39,8 +46,8 @@ class _Fit(NamedTuple):
     @property
     def is_noise(self) -> bool:
         """Fresh noise takes the place of old: the latent moves far, in a new direction, and keeps its size."""
-        is_new = self.unexplained > 0.25 and self.length > LENGTHS[0]
-        return is_new and self.distance > 1.5 and abs(self.growth - 1) < 0.3
+        is_new = self.unexplained > NOISE_UNEXPLAINED and self.length > LENGTHS[0]
+        return is_new and self.distance > NOISE_DISTANCE and abs(self.growth - 1) < NOISE_GROWTH
 
 
 def read_first_step(path: Path, step: int, before: Array, after: Array, outputs: Array) -> FirstStep:
@@ -61,15 +68,15 @@ def read_first_step(path: Path, step: int, before: Array, after: Array, outputs:
         del fits[predicts_x0]
     good = [each for each, fit in fits.items() if fit.is_good and not path.adds_noise]
     if good:
-        best = min(good, key=lambda each: fits[each].misfit + 0.05 * (each is not path.prediction))
+        best = min(good, key=lambda each: fits[each].misfit + HOSTS_ADVANTAGE * (each is not path.prediction))
         return FirstStep(replace(path, prediction=best), batch, uses_output=True)
     for each in [path.prediction, *([predicts_minus_v] if path.prediction is predicts_v else [])]:
         if fits[each].is_noise:
             return FirstStep(replace(path, prediction=each, adds_noise=True), batch, uses_output=True)
-    if (scaled := fits[predicts_v]).unexplained < 0.1 and path.prediction is predicts_v and scaled.length:
+    if (scaled := fits[predicts_v]).unexplained < WELL_EXPLAINED and path.prediction is predicts_v and scaled.length:
         # Either the sigmas are wrong, or the loop scales the output. A host that is sure of them knows which.
         path = replace(path, prediction=lambda step, sigma: Conversion(1, 0, scaled.length))
-    uses_output = path.adds_noise or min(fit.unexplained for fit in fits.values()) < 0.9
+    uses_output = path.adds_noise or min(fit.unexplained for fit in fits.values()) < NOT_EXPLAINED
     return FirstStep(path, batch, fits=path.adds_noise, uses_output=uses_output)
 
 

@@ -6,7 +6,7 @@ brackets are those of the equations in docs/speedup.md.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from torch import Tensor
@@ -20,7 +20,7 @@ from dbcache.forecast.prior import Gap, Prior
 
 BranchKey = tuple[str, str]  # an expert, and one of its guidance branches
 
-AS_GIVEN = Conversion(1, 0, 1)
+AS_GIVEN = Conversion(to_x=1, from_x=0, from_output=1)
 
 
 class LastCall(NamedTuple):
@@ -124,8 +124,8 @@ class Forecaster:
         self._payback = None
         if share is not None:
             has_forecast = self.gaps and step > self.last_computed + 1
-            fed = self._forecast_table()[1 : step - self.last_computed] if has_forecast else None
-            self._payback = payback_over(gap, self.gaps, fed, self.prior, trust, share)
+            weights = self._forecast_table()[1 : step - self.last_computed] if has_forecast else None
+            self._payback = payback_over(gap, self.gaps, weights, self.prior, trust, share)
             self.gaps = [*self.gaps, gap][-MOVES:]
         elif step != self.prior.path.switch:  # the next expert carries on in the same direction
             self.gaps = []
@@ -159,12 +159,12 @@ class Forecaster:
             move.addcmul_(self.batch.for_rows(payback.dv_dx, v), shift)
         self.histories[branch] = History(v, moves[-MOVES:], shift)
 
-    def start_branch(self, branch: BranchKey, v: Tensor, first: BranchKey, shares_latent: Tensor | None) -> None:
+    def start_branch(self, branch: BranchKey, v: Tensor, first: BranchKey | None, shares_latent: Tensor | None) -> None:
         """For a branch that is new in mid-step. If it shares the `first` one's latent, it takes that one's payback.
 
         Guidance would magnify a payback that only the other branches have.
         """
-        other = self.histories.get(first)
+        other = None if first is None else self.histories.get(first)
         history = self.histories[branch] = History(v)
         if shares_latent is not None and other is not None and (other.v.shape, other.v.device) == (v.shape, v.device):
             shares_latent = shares_latent.to(v.device)
@@ -187,6 +187,12 @@ class Forecaster:
     def rename(self, names: Mapping[BranchKey, BranchKey]) -> None:
         """Other branches are dropped."""
         self.histories = {names[branch]: history for branch, history in self.histories.items() if branch in names}
+
+    def set_path(self, path: Path, size: int) -> None:
+        """What the first step has shown still holds."""
+        if self._knows_prediction:
+            path = replace(path, prediction=self.prior.path.prediction, adds_noise=self.prior.path.adds_noise)
+        self.prior = Prior(path, size)
 
     def conversion(self, step: int, sigma: float | None = None) -> Conversion:
         """Between the model's input and output, and x and v. By default, at the step's own sigma."""
@@ -214,7 +220,7 @@ class Forecaster:
     def follows_latent(self) -> bool:
         """Whether the latent alone tells something of the next v."""
         path = self.prior.path
-        return path.adds_noise or path.may_stray or self.conversion(0).is_preconditioned
+        return path.adds_noise or path.unknown_sampler or self.conversion(0).is_preconditioned
 
     def follow_latent(self, given: ModelInput) -> Tensor | None:
         """Move a branch's last v by what the latent alone tells of it. Returns x, if the next call will need it."""

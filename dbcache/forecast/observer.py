@@ -19,9 +19,9 @@ MOST_STEPS = 64  # that are kept of one gap
 
 
 class Step(NamedTuple):
-    move: Tensor  # of x
-    fed: Tensor  # the v of each branch, as the loop got it
-    fed_before: Tensor  # at the step before
+    dx: Tensor  # how x moved
+    returned: Tensor  # the v of each branch, as the loop got it
+    returned_before: Tensor  # at the step before
     sigma: float  # after the step
 
 
@@ -31,19 +31,19 @@ class Observer:
         self.trust = first_latent.new_ones(len(first_latent), 1)
         self._is_stepped = torch.ones_like(first_latent, dtype=torch.bool)  # reference tokens are not
         self._steps: list[Step] = []  # since the last computed one
-        self._fed: Tensor | None = None  # at the latest step
+        self._returned: Tensor | None = None  # at the latest step
         self._unexplained: list[Tensor] = []  # of the step before those
         self._guidance: Tensor | None = None  # the weight of each branch
-        self._move: Tensor | None = None  # the guided v's last
-        self._usual_energy = torch.zeros_like(self.trust)  # of a move
+        self._last_v_move: Tensor | None = None  # of the guided v, between the last two computed steps
+        self._usual_energy = torch.zeros_like(self.trust)  # of such a move
 
-    def add_step(self, fed: Tensor, move: Tensor, latent: Tensor, sigma: float) -> None:
-        """The outputs that the loop got, the `move` of x, and the model's input and its sigma after the step."""
-        if self._fed is None or self._fed.shape != fed.shape:
+    def add_step(self, returned: Tensor, dx: Tensor, latent: Tensor, sigma: float) -> None:
+        """The outputs that the loop got, how x moved, and the model's input and its sigma after the step."""
+        if self._returned is None or self._returned.shape != returned.shape:
             self._steps = []
-            self._fed = fed
-        self._steps = [*self._steps[-MOST_STEPS:], Step(move, fed, self._fed, sigma)]
-        self._fed = fed
+            self._returned = returned
+        self._steps = [*self._steps[-MOST_STEPS:], Step(dx, returned, self._returned, sigma)]
+        self._returned = returned
         self._is_stepped = latent != self._first_latent
 
     def end_gap(self) -> Tensor:
@@ -58,7 +58,7 @@ class Observer:
         self._unexplained = energies[-1:]
         # What comes at every step, such as inpainting, noise or rounding, is part of how the latent moves.
         edit = (most - STEADY * least).clamp_(min=0)
-        usual = LEAST_MOVE**2 * dot(steps[0].fed[0], steps[0].fed[0]) + self._usual_energy
+        usual = LEAST_MOVE**2 * dot(steps[0].returned[0], steps[0].returned[0]) + self._usual_energy
         return (usual / (EDIT_RATIO * edit)).nan_to_num_(1).clamp_(max=1)
 
     def guided(self, branches: Tensor) -> Tensor:
@@ -73,29 +73,31 @@ class Observer:
     def learn(self, v: Tensor, move: Tensor, top_move: float, share: Tensor) -> None:
         """Set the trust, from each branch's v at a computed step and its move since the one before."""
         move = self.guided(move)
-        self.trust = share * trust(move, self._move, self.guided(v), top_move)
-        self._move = move
+        self.trust = share * trust(move, self._last_v_move, self.guided(v), top_move)
+        self._last_v_move = move
         self._usual_energy = self._usual_energy.lerp(dot(move, move), share**2)
 
     def forget_move(self) -> None:
-        self._move = None
+        self._last_v_move = None
 
     def _explain(self, steps: list[Step]) -> tuple[Tensor, Tensor]:
         """Regress each move of x on that step's outputs. Gives the last step's guidance, and each residual's energy.
 
         Their change since the step before is a regressor too, for multistep solvers and for guidance with momentum.
         """
-        branches = len(steps[0].fed)
-        moves = torch.stack([step.move for step in steps])  # step, sample, value
-        fed = torch.stack([step.fed for step in steps], 1)  # branch, step, sample, value
-        change = fed - torch.stack([step.fed_before for step in steps], 1)
+        branches = len(steps[0].returned)
+        dx = torch.stack([step.dx for step in steps])  # step, sample, value
+        returned = torch.stack([step.returned for step in steps], 1)  # branch, step, sample, value
+        change = returned - torch.stack([step.returned_before for step in steps], 1)
         # Branches are nearly parallel, so the first and the others' differences from it make a better basis.
-        basis = torch.cat([fed[:1], fed[1:] - fed[0], change[:1], change[1:] - change[0]]).mul_(self._is_stepped)
+        basis = torch.cat([returned[:1], returned[1:] - returned[0], change[:1], change[1:] - change[0]]).mul_(
+            self._is_stepped
+        )
         gram = torch.stack([dot(basis, each)[..., 0] for each in basis]).permute(2, 3, 0, 1)
         gram.diagonal(dim1=2, dim2=3).mul_(1 + RIDGE).add_(1e-20)
-        solved = torch.linalg.solve_ex(gram, dot(basis, moves).permute(1, 2, 0, 3)).result
+        solved = torch.linalg.solve_ex(gram, dot(basis, dx).permute(1, 2, 0, 3)).result
         weights = solved.permute(2, 0, 1, 3).nan_to_num(0, 0, 0)
-        residual = moves - (weights * basis).sum(0)
+        residual = dx - (weights * basis).sum(0)
         guidance = (weights[:branches, -1] / weights[0, -1]).nan_to_num_(0, 0, 0)
         guidance[0] = 1 - guidance[1:].sum(0)
         return guidance, dot(residual, residual)

@@ -23,7 +23,7 @@ class Path:
     switch: int | None = None  # the second expert's first step
     clips: bool = False  # whether the solver clips or thresholds x0
     adds_noise: bool = False
-    may_stray: bool = False  # whether the sampler is unknown, so that x may move otherwise than by these weights
+    unknown_sampler: bool = False  # if so, x may move otherwise than by these weights
 
     @property
     def steps(self) -> int:

@@ -21,23 +21,23 @@ class GapPayback(NamedTuple):
 
 
 def payback_over(
-    gap: Gap, earlier: Sequence[Gap], fed: Array | None, prior: Prior, trust: Tensor, share: Tensor
+    gap: Gap, earlier: Sequence[Gap], forecast_weights: Array | None, prior: Prior, trust: Tensor, share: Tensor
 ) -> GapPayback:
     """(6) The gap as it can be interpolated now, less what was forecast for it.
 
-    `fed` has that forecast's weights: a row for each skipped step, and a column for each `earlier` gap's move.
+    `forecast_weights` has a row for each skipped step, and a column for each `earlier` gap's move.
     """
     start, end = gap
-    stiffness, yielding = prior.dv_dx(end)
-    dv_dx = stiffness - trust * yielding
+    if_x0_stayed, x0_response = prior.dv_dx(end)
+    dv_dx = if_x0_stayed - trust * x0_response
     if end == start + 1:
         return GapPayback(share, [], dv_dx)
     weight = prior.path.weight[start + 1 : end]
     interpolated = np.zeros(len(earlier) + 1)
     interpolated[-MOVES:] = weight @ prior.forecast([*earlier, gap][-MOVES:], range(start + 1, end), start)
     forecast = np.zeros(len(earlier) + 1)
-    if fed is not None:
-        forecast[:-1] = weight @ fed
+    if forecast_weights is not None:
+        forecast[:-1] = weight @ forecast_weights
     # The new v is part of the shift, and the shift changes it: the two are solved together.
     gain = share / (1 - dv_dx * min(float(interpolated[-1]), 0)).clamp(min=0.3)
     pairs = zip(interpolated.tolist(), forecast.tolist(), strict=True)

@@ -38,16 +38,16 @@ Prediction = Callable[[int, float], Conversion]
 
 
 def predicts_v(step: int, sigma: float) -> Conversion:
-    return Conversion(1, 0, 1)
+    return Conversion(to_x=1, from_x=0, from_output=1)
 
 
 def predicts_minus_v(step: int, sigma: float) -> Conversion:
-    return Conversion(1, 0, -1)
+    return Conversion(to_x=1, from_x=0, from_output=-1)
 
 
 def predicts_x0(step: int, sigma: float) -> Conversion:
     sigma = max(sigma, LEAST_SIGMA)
-    return Conversion(1, 1 / sigma, -1 / sigma)
+    return Conversion(to_x=1, from_x=1 / sigma, from_output=-1 / sigma)
 
 
 def predicts_x0_of_unscaled(step: int, sigma: float) -> Conversion:

@@ -5,7 +5,8 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
+
+from dbcache.patches import wrapped
 
 
 @contextmanager
@@ -14,18 +15,23 @@ def local_schedulers(scheduler_class: type[Any]) -> Iterator[Callable[[], list[A
 
     It lists the schedulers of this class whose timesteps the caller has set for its present loop, in that order.
     """
-    set_timesteps = scheduler_class.set_timesteps
     thread = threading.get_ident()
     found: list[Any] = []
 
-    @functools.wraps(set_timesteps)
-    def set_and_list(scheduler: Any, *args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() == thread:
-            if found and getattr(found[0], "step_index", None):  # that loop has run, and this is another's
-                found.clear()
-            if not any(scheduler is each for each in found):
-                found.append(scheduler)
-        return set_timesteps(scheduler, *args, **kwargs)
+    def note(scheduler: Any) -> None:
+        if found and getattr(found[0], "step_index", None):  # that loop has run, and this is another's
+            found.clear()
+        if not any(scheduler is each for each in found):
+            found.append(scheduler)
 
-    with mock.patch.object(scheduler_class, "set_timesteps", set_and_list):
+    def noting(set_timesteps: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(set_timesteps)
+        def note_and_set(scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() == thread:
+                note(scheduler)
+            return set_timesteps(scheduler, *args, **kwargs)
+
+        return note_and_set
+
+    with wrapped(scheduler_class, "set_timesteps", noting):
         yield found.copy

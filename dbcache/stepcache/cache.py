@@ -154,7 +154,7 @@ class StepCache:
         stored = self._outputs.stored[call.key]
         kept = tensors_of(stored.template)
         tensors = list(kept)
-        for stream, layout in self._outputs.streams_of(call, stored.layouts):
+        for stream, layout in self._outputs.enter_call(call, stored.layouts):
             given = layout.input_of(call)
             forecast = stream.forecaster.forecast(given, stream.trust)
             stream.watch_skipped(given, forecast.v)

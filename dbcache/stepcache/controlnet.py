@@ -16,7 +16,8 @@ class ControlNet:
     def __init__(self) -> None:
         self._signals: dict[BranchKey, Any] = {}
         self._skipped: dict[BranchKey, Method] = {}  # this step's calls, which can still be run
-        self._reaches_model: bool | None = None  # unchanged. If the pipeline works on it, a skip could hide a change
+        # Whether the model gets the signal as it is. If the pipeline works on it, a skip could hide a change.
+        self._reaches_model: bool | None = None
 
     @property
     def tensors(self) -> list[Tensor]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,7 +31,12 @@ class Layout:
     @property
     def size(self) -> int:
         """The values in one sample."""
-        return math.prod(self.shape[self.has_batch_axis :])
+        return math.prod(self.shape[self._first_axis :])
+
+    @property
+    def _first_axis(self) -> int:
+        """Of one sample."""
+        return 1 if self.has_batch_axis else 0
 
     def output(self, tensors: Sequence[Tensor]) -> Tensor:
         """With a row for each sample. It may be a view."""
@@ -46,7 +51,7 @@ class Layout:
     def latent(self, arguments: Mapping[str, Any]) -> Tensor | None:
         """As `output`. None if these arguments have no such latent."""
         tensors = self.latent_tensors(arguments)
-        first = int(self.has_batch_axis)
+        first = self._first_axis
         for tensor in tensors:
             if tensor.ndim != len(self.shape) or any(map(int.__lt__, tensor.shape[first:], self.shape[first:])):
                 return None
@@ -71,31 +76,37 @@ class Layout:
         return rows[0] if len(rows) == 1 else torch.cat(rows)
 
     def _part(self, tensor: Tensor) -> Tensor:
-        for axis in range(self.has_batch_axis, tensor.ndim):
+        for axis in range(self._first_axis, tensor.ndim):
             if tensor.shape[axis] != self.shape[axis]:
                 tensor = tensor.narrow(axis, 0, self.shape[axis])
         return tensor
 
 
+class _Input(NamedTuple):
+    argument: str
+    path: str
+    tensor: Tensor
+
+
 def find_layouts(arguments: Mapping[str, Any], outputs: Sequence[Tensor], *, joins_lists: bool) -> list[Layout]:
     """The first output is always a stream. A later one is if an input has its shape, which a KV cache's has not."""
     inputs = [
-        (name, path, value)
+        _Input(name, path, value)
         for name, argument in arguments.items()
         for path, value in leaves_of(name, argument)
         if isinstance(value, Tensor) and _can_be_stepped(value)
     ]
     main = latent_name(arguments)
-    inputs.sort(key=lambda each: each[0] != main)
+    inputs.sort(key=lambda each: each.argument != main)
     layouts: list[Layout] = []
     for index, output in enumerate(outputs):
         if not _can_be_stepped(output):
             continue
-        matches = [each for each in inputs if _shared_shape(each[2], output)]
+        matches = [each for each in inputs if _shared_shape(each.tensor, output)]
         if layouts:  # a prompt may come before the audio, and a model may give both v and x0 for one latent
             taken = {path for layout in layouts for path in layout.paths}
-            matches = [each for each in matches if each[1] not in taken or each[2].shape == output.shape]
-            matches.sort(key=lambda each: (each[2].shape != output.shape, each[1] in taken))
+            matches = [each for each in matches if each.path not in taken or each.tensor.shape == output.shape]
+            matches.sort(key=lambda each: (each.tensor.shape != output.shape, each.path in taken))
         if matches:
             name, path, latent = matches[0]
             shape = _shared_shape(latent, output)

@@ -84,14 +84,14 @@ class Outputs:
         if loop is not self._loop:
             self._loop = loop
             for (index, _), stream in self._streams.items():
-                stream.set_path(self._path_of(index), self.size)
+                stream.forecaster.set_path(self._path_of(index), self.size)
         self.problem = self.problem or loop.problem
 
     def open_step(self, call: Call, plan: Sequence[int], *, is_new_plan: bool, changed: bool) -> Agreement:
         """Agree with the other ranks, and learn from how the latent has moved since the last step."""
         layouts = [self._layouts.get(key) for key in self._streams]
         latents = [None if layout is None else layout.latent(call.arguments) for layout in layouts]
-        sketches = list(map(Stream.sketches, self._streams.values(), latents))
+        sketches = list(map(Stream.take_sketches, self._streams.values(), latents))
         if self._unmatched is not None:
             self._unmatched.add_latent(latent_of(call.arguments))
         agreed = self.ranks.agree(changed, plan, sketches, is_new=is_new_plan)
@@ -105,7 +105,7 @@ class Outputs:
     def blend(self, call: Call, output: Any, share: Tensor) -> Any:
         """The block cache's `output`, moved towards the forecast by a `share` for each sample."""
         tensors = tensors_of(output)
-        for stream, layout in self.streams_of(call, self.stored[call.key].layouts):
+        for stream, layout in self.enter_call(call, self.stored[call.key].layouts):
             given = layout.input_of(call)
             forecast, v = stream.forecaster.forecast(given, stream.trust)
             stream.watch_skipped(given, v)
@@ -128,7 +128,7 @@ class Outputs:
             step = step._replace(jumps=True, mix=())
         tensors = list(given)
         kept = list(given)
-        for index, (stream, layout) in enumerate(self.streams_of(call, layouts, given)):
+        for index, (stream, layout) in enumerate(self.enter_call(call, layouts, given)):
             own_step = step._replace(mix=()) if index and step else step  # a profile measures the first stream
             rows = stream.learn(layout.input_of(call), layout.output(given), own_step)
             if rows is not None:
@@ -156,7 +156,7 @@ class Outputs:
 
     def close(self, *, completed: bool) -> None:
         if completed and self._recording is not None:
-            sketches = [stream.sketches(None) for stream in self._streams.values()]
+            sketches = [stream.take_sketches(None) for stream in self._streams.values()]
             agreed = self.ranks.agree(False, (), sketches, is_new=False)
             self._observe(sketches, agreed.sketches, self._step + 1)
         shares = [stream.least_share for stream in self._streams.values() if stream.least_share is not None]
@@ -182,24 +182,31 @@ class Outputs:
         self.ranks.meet(rows, outputs[0].device, records=self._recording is not None)
 
     def _observe(self, own: Sequence[Sketches | None], joined: Sequence[Sketches | None], next_step: int) -> None:
-        streams = list(self._streams.items())
-        is_first_step = not any(stream.observer for _, stream in streams)
-        first: FirstStep | None = None
-        for ((index, _), stream), own_sketches, sketches in zip(streams, own, joined, strict=True):
-            if stream.observer is None and (sketches := sketches or own_sketches) is not None:
-                if stream is streams[0][1]:
-                    found = first = self._read_first_stream(stream, sketches)
+        """`joined` has the sketches of all ranks, or None where theirs did not fit together."""
+        is_first_step = not any(stream.observer for stream in self._streams.values())
+        first: FirstStep | None = None  # what the first stream has shown, if it begins now
+        for place, ((index, _), stream) in enumerate(self._streams.items()):
+            sketches = joined[place]
+            available = sketches or own[place]
+            if stream.observer is None and available is not None:
+                if place == 0:
+                    first = self._read_first_stream(stream, available)
+                    sketches = self._begin_stream(stream, first, available, is_first_stream=True)
                 else:
-                    found = self._read_other_stream(stream, index, sketches if first and first.uses_output else None)
-                sketches = stream.begin(found, sketches)
-                if stream.is_reused and found is first:
-                    self.problem = self.problem or (_NOT_AS_ASSUMED if sketches.before.numel() else _NO_LATENT)
-                elif stream.is_reused:
-                    self._note(_REUSED)
+                    found = self._read_other_stream(stream, index, available if first and first.uses_output else None)
+                    sketches = self._begin_stream(stream, found, available, is_first_stream=False)
                 if not is_first_step:
                     stream.after_first_step(next_step, ())
             if sketches is not None:
                 stream.observe(sketches, next_step)
+
+    def _begin_stream(self, stream: Stream, found: FirstStep, sketches: Sketches, *, is_first_stream: bool) -> Sketches:
+        converted = stream.begin(found, sketches)
+        if stream.is_reused and is_first_stream:
+            self.problem = self.problem or (_NOT_AS_ASSUMED if sketches.before.numel() else _NO_LATENT)
+        elif stream.is_reused:
+            self._note(_REUSED)
+        return converted
 
     def _read_first_stream(self, stream: Stream, sketches: Sketches) -> FirstStep:
         found = stream.read_first_step(sketches)
@@ -212,7 +219,7 @@ class Outputs:
         own = self._path_of(index)
         is_told = own.prediction is not self._loop.path.prediction and self._loop.is_known
         sketches = None if is_told else sketches
-        stream.set_path(own if is_told else replace(own, prediction=self.path.prediction), self.size)
+        stream.forecaster.set_path(own if is_told else replace(own, prediction=self.path.prediction), self.size)
         found = stream.read_first_step(sketches)
         path = replace(found.path, adds_noise=self.path.adds_noise or self._path_of(index).adds_noise)
         return found._replace(path=path, fits=sketches is None or bool(found.uses_output))
@@ -224,10 +231,10 @@ class Outputs:
             return stored.layouts
         return find_layouts(call.arguments, outputs, joins_lists=len(self._loop.paths) == 1)
 
-    def streams_of(
+    def enter_call(
         self, call: Call, layouts: Sequence[Layout], outputs: Sequence[Tensor] = ()
     ) -> list[tuple[Stream, Layout]]:
-        """A call's streams, each with where it lies. A computed call's `outputs` may begin new ones."""
+        """Note a call, and give its streams with their layouts. A computed call's `outputs` may begin new ones."""
         keyed = {(index, layout.size): layout for index, layout in enumerate(layouts)}
         if call.step != self._step:
             self._step = call.step

@@ -23,16 +23,16 @@ BLOCKS_MATTER = (1.5, 2)
 _NOT_LINEAR = "the scheduler adds noise or clips, so the threshold rule's errors are not paid back"
 
 
-class Payback:
+class ThresholdPayback:
     def __init__(self, loop: Loop, ranks: SyncGroup, note: Callable[[Note], None]) -> None:
         self.outputs = Outputs(loop, ranks, None, note)
         self._note = note
-        self._head = Head(self.outputs.ranks)
+        self._outer_layers = OuterLayers(self.outputs.ranks)
         self._is_on = True
         self._steps = 0  # that have opened
         self._jumps = False
         self._computed: ComputedStep | None = None
-        self._share: Tensor | None = None  # of the forecast. None before a step's first call has returned
+        self._share: Tensor | None = None  # the forecast's weight. None before a step's first call has returned
 
     def open_step(self, call: Call, loop: Loop) -> None:
         self.outputs.set_loop(loop)
@@ -58,7 +58,7 @@ class Payback:
             rows = self.outputs.rows_of(call, output)
             if rows is None:
                 return output
-            self._share = self._head.share(rows, self.outputs.batch, skipped=skipped, jumps=self._jumps)
+            self._share = self._outer_layers.share(rows, self.outputs.batch, skipped=skipped, jumps=self._jumps)
             computes = self._jumps or not skipped
             self._computed = ComputedStep(call.step + 1, self._jumps, self._share) if computes else None
         if self._computed is not None or call.is_new or call.key not in self.outputs.stored:
@@ -66,7 +66,7 @@ class Payback:
         return self.outputs.blend(call, output, self._share)
 
 
-class Head:
+class OuterLayers:
     """Under the block cache a model's first and last layers still run.
 
     Where they make most of the output's change, the block cache's own output is better than a forecast.
@@ -81,7 +81,7 @@ class Head:
         self._skipped: Tensor | float = 0  # and at skipped ones
 
     def share(self, rows: Tensor, batch: Batch, *, skipped: bool, jumps: bool) -> Tensor:
-        """The forecast's, for each sample, from each step's first output."""
+        """The forecast's weight in the blend, for each sample. It is read from each step's first output."""
         if self._sketch is None or jumps:
             self._sketch = Sketcher(rows.shape[1], rows.device)
             self._output = None
@@ -93,7 +93,7 @@ class Head:
             self._skipped = self._energy(change, batch).clamp(min=self._skipped)
             self._drift = change
         elif not jumps:
-            change = change - self._drift  # what the head alone would have done is no news
+            change = change - self._drift  # what these layers alone would have done does not count
             self._computed = self._energy(change, batch)
             self._drift = 0
         low, high = BLOCKS_MATTER

@@ -20,11 +20,15 @@ from dbcache.stepcache.recording import Recording
 
 
 class Sketches(NamedTuple):
-    """Of one step. Each has three axes, and the last two are rows and values. A latent that is unknown has no rows."""
+    """Of one step. All have the axes (kind, row, value), so that ranks can send them alike.
+
+    A latent has one kind, and no rows if it is unknown.
+    """
 
     before: Tensor  # the model's input at this step
     after: Tensor  # and at the next
-    outputs: Tensor  # the v that the loop got. After a computed step also v itself, its move, and a recording's terms
+    # The v that the loop got. At a computed step, v itself, its last move and a recording's terms follow.
+    outputs: Tensor
 
 
 class ComputedStep(NamedTuple):
@@ -40,13 +44,13 @@ class Stream:
     def __init__(self, prior: Prior, step: int, size: int, device: torch.device, recording: Recording | None) -> None:
         self.forecaster = Forecaster(prior, step)
         self.observer: Observer | None = None
-        self.is_reused = False  # and never forecast or paid back
+        self.is_reused = False  # if so, skipped steps repeat its last output, and nothing is paid back
         self.least_share: Tensor | None = None  # of any gap with skipped steps
         self._recording = recording
         self._sketch = Sketcher(size, device)
         # Of the latest step:
         self._step = -1
-        self._first_branch: BranchKey = ("", "")
+        self._first_branch: BranchKey | None = None
         self._computed: ComputedStep | None = None
         self._share: Tensor | None = None
         self._latent: Tensor | None = None
@@ -59,12 +63,6 @@ class Stream:
     @property
     def trust(self) -> Tensor | None:
         return None if self.observer is None else self.observer.trust
-
-    def set_path(self, path: Path, size: int) -> None:
-        """What the first step has shown still holds."""
-        if self.observer is not None:
-            path = replace(path, prediction=self.path.prediction, adds_noise=self.path.adds_noise)
-        self.forecaster.prior = Prior(path, size)
 
     def watch_skipped(self, call: ModelInput, v: Tensor) -> None:
         """Keep sketches of a skipped call, from which the next step learns how the loop has moved."""
@@ -82,22 +80,24 @@ class Stream:
             self._open_computed_step(call.step, step, jumps=step.jumps or is_new or self.is_reused)
         x = forecaster.follow_latent(call)
         v = forecaster.conversion_of(call).v(latent, output)
-        if is_new and (self._computed is None or self._share is not None or call.stage):
-            forecaster.start_branch(
-                call.branch, v, self._first_branch, None if is_first else self._is_first_latent(latent)
-            )
-        elif self._computed is not None and not call.stage:
+        updates_history = self._computed is not None and not call.stage
+        # After a jump every branch starts afresh. Otherwise the others have a history, which a new one must match.
+        joins_others = is_new and (not updates_history or self._share is not None)
+        if joins_others:
+            shares_latent = None if is_first else self._is_first_latent(latent)
+            forecaster.start_branch(call.branch, v, self._first_branch, shares_latent)
+        elif updates_history:
             forecaster.update(call.branch, v)
         history = forecaster.histories[call.branch]
-        terms = self._terms(history) if self._computed is not None and not call.stage else []
-        mix = self._computed.mix if self._computed is not None and not call.stage else ()
+        terms = self._terms(history) if updates_history else []
+        mix = self._computed.mix if self._computed is not None and updates_history else ()
         if any(mix) and latent is not None and self.observer is not None:
             forecaster.add_measured_shift(
                 call.branch, forecaster.conversion_of(call).x(latent), self.observer.trust, mix
             )
-        fed = forecaster.with_shift(call.branch, call.step, v)
-        self._keep_sketches(call, fed, terms)
-        result = forecaster.to_output(call, x, fed)
+        returned = forecaster.with_shift(call.branch, call.step, v)
+        self._keep_sketches(call, returned, terms)
+        result = forecaster.to_output(call, x, returned)
         if history.shift is None:
             return None
         return result.clone() if result is history.v else result
@@ -112,7 +112,7 @@ class Stream:
         shifts = [torch.zeros_like(each.v) if each.shift is None else each.shift for each in histories]
         return torch.cat(shifts).mul_((rate + conversion.from_x * unpaid) / conversion.from_output)
 
-    def sketches(self, next_latent: Tensor | None) -> Sketches | None:
+    def take_sketches(self, next_latent: Tensor | None) -> Sketches | None:
         """Of the step that has just ended, if the stream had a part in it."""
         if not self._outputs:
             return None
@@ -168,15 +168,15 @@ class Stream:
         batch = self.forecaster.batch
         if any(each.shape[1] % batch.samples for each in sketches):  # the batch has changed, and not by guidance
             return
-        fed, *terms = batch.by_branch(sketches.outputs)
+        returned, *terms = batch.by_branch(sketches.outputs)
         before, after = (batch.by_branch(each[0])[0] if each.numel() else None for each in sketches[:2])
         moves = next_step == step + 1 and self.path.sigma[next_step] < self.path.sigma[step]
         if moves and before is not None and after is not None:
             to_x = self.forecaster.conversion(next_step).to_x
             move = (after if to_x == 1 else after * to_x).sub(before, alpha=self.forecaster.conversion(step).to_x)
-            observer.add_step(fed, move, after, self.path.sigma[next_step])
+            observer.add_step(returned, move, after, self.path.sigma[next_step])
         if self._recording is not None and before is not None:
-            self._record(self._recording, self.forecaster.conversion(step).x(before), fed, terms)
+            self._record(self._recording, self.forecaster.conversion(step).x(before), returned, terms)
         if terms and self._share is not None:
             observer.learn(terms[0], terms[1], self.forecaster.prior.top_move(self.forecaster.gaps[-1]), self._share)
         elif terms and not self.forecaster.gaps:
@@ -212,8 +212,8 @@ class Stream:
     def _keep_sketches(self, call: ModelInput, v: Tensor, terms: Sequence[Tensor]) -> None:
         """Of the `v` that the loop gets."""
         if not call.stage:
-            fed = self._sketch(v)
-            self._outputs.append(torch.stack([fed, *terms]) if terms else fed[None])
+            returned = self._sketch(v)
+            self._outputs.append(torch.stack([returned, *terms]) if terms else returned[None])
 
     def _terms(self, history: History) -> list[Tensor]:
         """Sketches of v and of its last move. A recording also needs the move before, and the payback."""
@@ -222,7 +222,7 @@ class Stream:
         wanted = [move, earlier, history.shift] if self._recording else [move]
         return [v, *(0 * v if each is None else self._sketch(each) for each in wanted)]
 
-    def _record(self, recording: Recording, x: Tensor, fed: Tensor, terms: Sequence[Tensor]) -> None:
+    def _record(self, recording: Recording, x: Tensor, returned: Tensor, terms: Sequence[Tensor]) -> None:
         observer = self.observer
         assert observer is not None
         recording.add_latent(x)
@@ -231,4 +231,4 @@ class Stream:
             recording.add_terms([x, v, move, earlier, observer.trust * move, payback])
         if self._step == self.path.steps - 1:  # no call sees the result, but any solver's last step is Euler's
             observer.end_gap()
-            recording.add_latent(x.add(observer.guided(fed), alpha=self.path.sigma[-1] - self.path.sigma[-2]))
+            recording.add_latent(x.add(observer.guided(returned), alpha=self.path.sigma[-1] - self.path.sigma[-2]))

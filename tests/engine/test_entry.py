@@ -1,5 +1,7 @@
 """Hosts whose loops do not call `model(latent, timestep)`, or keep their schedulers to themselves."""
 
+import threading
+
 import pytest
 import torch
 from diffusers import FlowMatchEulerDiscreteScheduler
@@ -177,3 +179,25 @@ def test_schedulers_in_local_variables_are_found_for_each_loop():
     assert [(stats.completed, list(stats.notes)) for stats in requests] == [(True, [])] * 2
     assert all(map(torch.equal, first, second))
     assert min(map(psnr, first, expected)) > 30
+
+
+def test_requests_that_overlap_keep_their_entries_and_leave_none_behind():
+    model = Model()
+    cache = dbcache.enable_cache(model, speedup=3)
+    first_is_in = threading.Event()
+    second_is_in = threading.Event()
+
+    def first():
+        with cache.request(sigmas=sigmas_with(3), entry=Entry(model, ("flow",))):
+            first_is_in.set()
+            second_is_in.wait(10)
+
+    thread = threading.Thread(target=first)
+    thread.start()
+    first_is_in.wait(10)
+    with cache.request(sigmas=sigmas_with(3), entry=Entry(model, ("flow",))):
+        second_is_in.set()
+        thread.join()
+        flow_loop(model)
+    assert len(model.ran) == STEPS * 3 + 8 * 3
+    assert "flow" not in vars(model)

@@ -109,7 +109,7 @@ def test_an_untrained_model_that_predicts_noise_or_edms_mix_is_no_worse_than_wit
 
 
 @pytest.mark.parametrize("ar_step", [0, 2])
-def test_with_a_scheduler_for_each_frame_the_budget_holds_or_a_warning_says_why_not(ar_step, caplog):
+def test_with_a_scheduler_for_each_frame_the_budget_holds(ar_step):
     pipe, call = pipelines.make("SkyReelsV2DiffusionForcingPipeline")
     cache = enable_cache(pipe, DBCacheConfig(speedup=3))
     with blocks_run(pipe) as ran:
@@ -117,7 +117,7 @@ def test_with_a_scheduler_for_each_frame_the_budget_holds_or_a_warning_says_why_
         cached = len(ran)
         with cache.override(enabled=False):
             generate(pipe, call | {"ar_step": ar_step})
-    assert 3 * cached <= len(ran) - cached or (ar_step and "was missed" in caplog.text)
+    assert 3 * cached <= len(ran) - cached
 
 
 @pytest.mark.parametrize("scheduler", [None, "stochastic", "LCM"])

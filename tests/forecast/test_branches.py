@@ -42,7 +42,7 @@ def test_each_call_gets_its_own_prompts_output_however_branches_come_go_and_swap
             assert torch.equal(output, prompt.expand_as(x))
             asked += 1
         x = scheduler.step(output, t, x).prev_sample
-    assert model.calls <= asked / 2 or "speedup_missed" in cache.stats.note_codes
+    assert (model.calls > asked / 2) == ("speedup_missed" in cache.stats.note_codes)
     assert model.calls < 0.6 * asked
 
 
@@ -191,3 +191,23 @@ def test_what_a_first_call_fills_for_the_later_ones_is_no_conditioning():
     for t in scheduler.timesteps:
         x = scheduler.step(model(x, t, caches), t, x).prev_sample
     assert cache.stats.plan == "10010010"
+
+
+class Pooled(Toy):
+    def forward(self, x, timestep, prompt):
+        return super().forward(x, timestep) + prompt.mean()
+
+
+@torch.no_grad()
+def test_prompts_of_two_lengths_are_told_apart_where_rounding_makes_two_timesteps_equal():
+    model = Pooled()
+    even = torch.linspace(1, 0, 51)
+    sigmas = 12 * even / (1 + 11 * even)
+    prompts = [noise(1, 7, 8), noise(1, 3, 8, seed=1)]
+    cache = enable_cache(model, speedup=2)
+    x = noise(1, 5, 8)
+    with blocks_run(model) as ran, cache.request(sigmas=sigmas):
+        for step in range(50):
+            cond, uncond = (model(x, (1000 * sigmas[step]).bfloat16(), prompt) for prompt in prompts)
+            x = x + (sigmas[step + 1] - sigmas[step]) * (2 * cond - uncond)
+    assert len(ran) == 25 * 2 * 4

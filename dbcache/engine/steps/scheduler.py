@@ -8,7 +8,7 @@ from torch import Tensor
 from dbcache.adapters import schedulers
 from dbcache.adapters.schedulers import Schedule
 from dbcache.adapters.tensors import version_of
-from dbcache.adapters.timesteps import THOUSAND, Position, TimestepClock, TimestepReader, start_of
+from dbcache.adapters.timesteps import Position, StepTracker, TimestepReader, start_of
 from dbcache.engine.calls import ModelCall
 from dbcache.engine.installation import Installation
 from dbcache.engine.request import Request
@@ -87,7 +87,8 @@ class SchedulerSession(TimedSession):
         self._stepped = True
         if (request := self.request) is not None:
             step = request.clock.step if position is None else position - request.schedule.begin
-            if position is None or (step >= request.clock.step - 1 if had_stepped else step == 0):
+            continues = step >= request.clock.step - 1 if had_stepped else step == 0
+            if position is None or continues:
                 self.move_to(Position(step + 1))
                 return
         if position is not None and position + 1 < len(self._timesteps):
@@ -97,7 +98,7 @@ class SchedulerSession(TimedSession):
 
     def _begin_at(self, timestep: Tensor | None, position: int | None) -> None:
         self._first = None
-        self._clock = None
+        self._tracker = None
         self._stepped = False
         self.begin(schedulers.read_schedule(self.scheduler, position, self._pipe, self._find_others(), self.told))
         self._timesteps = getattr(self.scheduler, "timesteps", None)
@@ -111,7 +112,10 @@ class SchedulerSession(TimedSession):
         if position is not None or timestep is None or timestep.is_meta or hasattr(scheduler, "step_index"):
             return position
         timesteps = schedulers.listed(getattr(scheduler, "timesteps", None))
-        return start_of(self.timesteps.read(timestep), _as_levels(timesteps)) or None if timesteps else None
+        if not timesteps:
+            return None
+        start = start_of(self.timesteps.read(timestep), _as_levels(timesteps))
+        return start if start > 0 else None
 
     def _keep_first(self, timestep: Tensor | None) -> None:
         """It is read only if it is needed, since that waits for the device."""
@@ -129,7 +133,7 @@ class SchedulerSession(TimedSession):
         if self._first is None or call.timestep is None or self._is_surely_same_step(request, call, call.timestep):
             return
         begin = request.schedule.begin
-        if self._clock is None:
+        if self._tracker is None:
             timesteps = schedulers.listed(self._timesteps)
             self.timesteps.know(self._timesteps, timesteps)
             levels = _as_levels(timesteps)
@@ -139,8 +143,8 @@ class SchedulerSession(TimedSession):
                 return
             if self.timesteps.read(call.timestep) == first and start_of(first, levels[begin:]):
                 return
-            self._clock = TimestepClock(levels[begin:], first)
-        self._advance(request, self._clock, call, self.timesteps.read(call.timestep))
+            self._tracker = StepTracker(levels[begin:], first)
+        self._advance(request, self._tracker, call, self.timesteps.read(call.timestep))
 
     def _is_surely_same_step(self, request: Request, call: ModelCall, timestep: Tensor) -> bool:
         """What can be told with no wait for the device. It covers the guidance of the usual pipelines."""
@@ -157,6 +161,6 @@ class SchedulerSession(TimedSession):
 
 def _as_levels(timesteps: list[float]) -> list[float]:
     """A scheduler's timesteps as sigmas, with the end."""
-    unit = THOUSAND if max(timesteps) > 1.01 else 1
+    unit = schedulers.time_unit(max(timesteps))
     rises = timesteps[-1] > timesteps[0]
     return [*(1 - each / unit if rises else each / unit for each in timesteps), 0]

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from dbcache.adapters.schedulers import Schedule
-from dbcache.adapters.timesteps import Timestep, TimestepClock, rises_from_midway, start_of
+from dbcache.adapters.timesteps import StepTracker, Timestep, rises_from_midway, start_of
 from dbcache.engine.calls import ModelCall
 from dbcache.engine.installation import Installation
 from dbcache.engine.session import Scope
@@ -59,8 +59,8 @@ class SigmaSession(TimedSession, MarkedSession):
     def on_model_call(self, call: ModelCall) -> Any:
         if self._mark is not None:
             return super().on_model_call(call)
-        if self._clock is not None and call.timestep is not None:
-            self._follow(self._clock, call, self.timesteps.read(call.timestep))
+        if self._tracker is not None and call.timestep is not None:
+            self._follow(self._tracker, call, self.timesteps.read(call.timestep))
         elif self.request is None:
             self._begin_at(call.timestep)
         output = super().on_model_call(call)
@@ -72,21 +72,21 @@ class SigmaSession(TimedSession, MarkedSession):
             logger.warning(NOT_CALLED)
         super().close(failed=failed)
 
-    def _follow(self, clock: TimestepClock, call: ModelCall, timestep: Timestep) -> None:
+    def _follow(self, tracker: StepTracker, call: ModelCall, timestep: Timestep) -> None:
         request = self.request
-        is_second = request is not None and request.clock.step == 0
-        if is_second and not self._rises and rises_from_midway(clock.first, timestep, self._levels):
+        in_first_step = request is not None and request.clock.step == 0
+        if in_first_step and not self._rises and rises_from_midway(tracker.first, timestep, self._levels):
             self._rises = True
             self._begin_at(call.timestep)
-        elif clock.starts_again(timestep):
+        elif tracker.starts_again(timestep):
             self._begin_at(call.timestep)
         elif request is None:  # a sampler's last calls may lie at the end of the sigmas. They just compute
             self._stray_calls = 0
         else:
-            self._advance(request, clock, call, timestep)
-            if clock.skips and not self.is_scoped:  # with no block around it, the loop may have been abandoned
+            self._advance(request, tracker, call, timestep)
+            if tracker.skips and not self.is_scoped:  # with no block around it, the loop may have been abandoned
                 self._begin_at(call.timestep)
-            elif (clock.skips > 2 or request.clock.stage > MOST_STAGES) and request.skips_steps:
+            elif (tracker.skips > 2 or request.clock.stage > MOST_STAGES) and request.skips_steps:
                 request.note(_OTHER_SIGMAS)
                 request.stop_caching()
 
@@ -96,6 +96,6 @@ class SigmaSession(TimedSession, MarkedSession):
         self.timesteps.know(tensor, levels)
         timestep = None if given is None else self.timesteps.read(given)
         start = 0 if timestep is None else start_of(timestep, levels, rises=self._rises)
-        self._clock = None if timestep is None else TimestepClock(levels[start:], timestep, rises=self._rises)
+        self._tracker = None if timestep is None else StepTracker(levels[start:], timestep, rises=self._rises)
         self._calls_before = 0
         self.begin(replace(self._told, steps=len(levels) - 1 - start, sigmas=tuple(each[start:] for each in lists)))

@@ -1,6 +1,6 @@
 """What the sessions share whose steps the model's timestep tells."""
 
-from dbcache.adapters.timesteps import Timestep, TimestepClock
+from dbcache.adapters.timesteps import StepTracker, Timestep
 from dbcache.engine.calls import ModelCall
 from dbcache.engine.installation import Installation
 from dbcache.engine.request import Request
@@ -12,11 +12,11 @@ class TimedSession(Session):
 
     def __init__(self, installation: Installation, scope: Scope | None) -> None:
         super().__init__(installation, scope)
-        self._clock: TimestepClock | None = None
+        self._tracker: StepTracker | None = None
         self._calls_before = 0  # in the step before
 
-    def _advance(self, request: Request, clock: TimestepClock, call: ModelCall, timestep: Timestep) -> None:
-        position = clock.advance(timestep, request.clock.step, lambda: request.repeats_first_call(call))
+    def _advance(self, request: Request, tracker: StepTracker, call: ModelCall, timestep: Timestep) -> None:
+        position = tracker.advance(timestep, request.clock.step, lambda: request.repeats_first_call(call))
         if position is not None:
             self._calls_before = request.clock.calls.total()
             self.move_to(position)

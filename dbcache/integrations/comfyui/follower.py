@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dbcache.adapters.experts import Expert, plain_expert
 from dbcache.adapters.schedulers import Schedule
-from dbcache.adapters.sigmas import Position, find_step, flow_sigma
+from dbcache.adapters.sigmas import SamplerTracker, find_step, flow_sigma
 from dbcache.config import DBCacheConfig
 from dbcache.engine.calls import ModelCall
 from dbcache.engine.clock import Clock
@@ -46,7 +46,7 @@ class Follower:
         self.start = find_step(first_sigma, job.levels.tolist()) or 0
         levels = job.levels[self.start :][: job.most_steps + 1]
         sigmas = torch.tensor(levels[:-1], dtype=torch.float32, device="cpu")
-        self.position = Position(levels.tolist())
+        self.position = SamplerTracker(levels.tolist())
         self.ranges = find_ranges(job, sigmas)
         self._sizes = stream_sizes(job)
         self.previews = Previews(job, self._sizes)

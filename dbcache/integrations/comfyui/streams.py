@@ -30,7 +30,7 @@ def split(latent: Tensor, sizes: Sequence[int]) -> tuple[Tensor, ...]:
 
 def stream_paths(job: Job, levels: Array, told: Sequence[float]) -> tuple[Path, ...]:
     """`told` is the sigma that the model gets at each step. It is filled in as the sampler runs."""
-    path = replace(denoiser_path(levels, job.is_flow), may_stray=True)
+    path = replace(denoiser_path(levels, job.is_flow), unknown_sampler=True)
     flow = job.is_flow
 
     def as_told(own: Path, convert: Callable[[int, float], Conversion]) -> Path:
@@ -52,7 +52,7 @@ def stream_paths(job: Job, levels: Array, told: Sequence[float]) -> tuple[Path, 
         if getattr(job.model_sampling, "audio_scale", 1) == 1:
             convert = functools.partial(_sloped_audio, shift)
             # Its steps are not quite Euler's over its own sigmas, and that difference is no news.
-            audio = replace(audio, weight=path.weight * _slope(path.sigma[:-1], shift), may_stray=False)
+            audio = replace(audio, weight=path.weight * _slope(path.sigma[:-1], shift), unknown_sampler=False)
         paths[1] = as_told(audio, convert)
     return tuple(paths)
 
