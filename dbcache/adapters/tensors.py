@@ -55,10 +55,6 @@ def fill(template: Any, tensors: Sequence[Tensor]) -> Any:
     return map_tensors(template, lambda _: next(remaining))
 
 
-def named_tensors(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Tensor]:
-    return {name: value for name, value in named_arguments(names, args, kwargs).items() if isinstance(value, Tensor)}
-
-
 def named_arguments(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """A call's arguments by parameter name, in the order of the signature, without those that are None."""
     given: Iterable[tuple[str, Any]] = zip(chain(names, map(str, count(len(names)))), args, strict=False)

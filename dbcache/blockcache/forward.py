@@ -1,6 +1,5 @@
 """One pass through a stack of blocks under the threshold rule: probe, decide, then skip or run and store."""
 
-import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +11,8 @@ from dbcache.adapters.distributed import SyncGroup, local
 from dbcache.adapters.experts import Stack
 from dbcache.adapters.models import parameters_of
 from dbcache.adapters.offload import OffloadGroups
-from dbcache.adapters.tensors import fill, map_tensors, named_tensors, template_of
+from dbcache.adapters.tensors import fill, map_tensors, named_arguments, template_of
+from dbcache.blockcache.handed_on import with_names, with_objects
 from dbcache.blockcache.policy import decide_by_probe
 from dbcache.blockcache.residuals import History
 from dbcache.blockcache.spans import InPlaceWatch, Span, Wiring
@@ -77,11 +77,20 @@ class CachedForward:
             )
         self._position = position
         self.blocks_called += 1
-        run = functools.partial(self._run, method, block, args, kwargs)
-        inputs = named_tensors(parameters_of(block), args, kwargs)
-        if position < self.config.fn:
+        arguments = named_arguments(parameters_of(block), args, kwargs)
+        inputs = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
+
+        def run() -> Any:
+            self.offload.run(block)
+            self.blocks_run += 1
+            return with_names(method(*args, **kwargs), arguments)
+
+        return with_objects(self._run_or_skip(block, run, inputs), arguments)
+
+    def _run_or_skip(self, block: nn.Module, run: Method, inputs: dict[str, Tensor]) -> Any:
+        if self._position < self.config.fn:
             return self._run_probe_block(run, inputs)
-        if position >= self.stack.size - self.config.bn:
+        if self._position >= self.stack.size - self.config.bn:
             self.finish()
             return run()
         if self._decide().skip:
@@ -101,11 +110,6 @@ class CachedForward:
     def within_a_skip(self) -> bool:
         """Between a skipped span's first block and its last, nothing that the model computes is used."""
         return self._forecast is not None
-
-    def _run(self, method: Method, block: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-        self.offload.run(block)
-        self.blocks_run += 1
-        return method(*args, **kwargs)
 
     def _run_probe_block(self, run: Method, inputs: dict[str, Tensor]) -> Any:
         if (self.verdict and self.verdict.skip) or not self.keeps_reference:
