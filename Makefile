@@ -106,9 +106,15 @@ $(SGLANG)/.installed: pyproject.toml tests/stacks/sglang/requirements.txt
 OMNI := $(VENV)-vllm-omni
 OMNI_TESTS := tests/stacks/vllm_omni
 
-.PHONY: test-vllm-omni
+.PHONY: test-vllm-omni bench-step-execution
 test-vllm-omni: $(OMNI)/.installed
 	OMP_NUM_THREADS=1 $(OMNI)/bin/python -m pytest -q -rP --show-capture=stdout $(OMNI_TESTS)
+
+# The throughput of continuous batching, with and without a cache.
+bench-step-execution: $(OMNI)/.installed
+	$(OMNI)/bin/python -m tests.stacks.vllm_omni.checkpoints $(OMNI)/qwen-image
+	OMP_NUM_THREADS=1 VLLM_TARGET_DEVICE=cpu VLLM_NO_USAGE_STATS=1 VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo \
+		OMNI_CPU_FOLDER=$(abspath $(OMNI))/qwen-image $(OMNI)/bin/python -m benchmarks.step_execution $(OMNI)/qwen-image
 
 $(OMNI)/.installed: pyproject.toml $(OMNI_TESTS)/*.txt $(OMNI_TESTS)/cpu_platform/pyproject.toml
 	$(PYTHON) -m venv $(OMNI)

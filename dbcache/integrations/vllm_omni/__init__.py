@@ -6,16 +6,14 @@ vLLM-Omni loads it in every process, so it imports the diffusion stack only once
 import functools
 import pkgutil
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 from dbcache import DBCacheConfig
 from dbcache.config.keys import PEER_NAMES
 from dbcache.integrations import common
-from dbcache.integrations.vllm_omni import pipelines
-from dbcache.integrations.vllm_omni.requests import CachedForward
-from dbcache.integrations.vllm_omni.settings import BACKEND, GO_WITHOUT, STACK, find, logger, read_settings
+from dbcache.integrations.vllm_omni.settings import BACKEND, STACK, logger, read_settings
 
 TESTED = ("0.30.0",)
 _CONFIG = STACK + "data:OmniDiffusionConfig"
@@ -33,7 +31,9 @@ _INTERNALS = (
     STACK + "forward_context:ForwardContext.sp_padding_size",
     STACK + "forward_context:get_forward_context",
     STACK + "models.interface:SupportsRequestScopedCacheDiT",
+    STACK + "offloader.config:resolve_offload",
     STACK + "registry:_NO_CACHE_ACCELERATION",
+    STACK + "request:OmniDiffusionRequest.is_dummy_run_request_id",
     STACK + "worker.request_batch:DiffusionRequestBatch.is_dummy_run",
     "vllm.distributed:get_tp_group",
     "cache_dit:steps_mask",
@@ -58,70 +58,50 @@ def _hook_runner() -> None:
 
 def _finish_config(finish: Callable[..., None], stack_config: Any, *args: Any, **kwargs: Any) -> None:
     given = stack_config.cache_config
-    with _checked_as_cache_dit(stack_config):
+    name = stack_config.cache_backend
+    is_on = name == BACKEND or (name in (None, "none") and common.own_variables() and common.own_config().enabled)
+    # The stack's guards know a cache by its name, and what is unsafe under cache-dit is unsafe under dbcache.
+    with common.replaced(stack_config, "cache_backend", "cache_dit") if is_on else nullcontext():
         finish(stack_config, *args, **kwargs)
-    if _settings_if_asked(stack_config) is None:  # asked here, so that an error comes before any worker starts
+    if not _is_asked_for(stack_config):
         return
     # Once the stack has filled in its defaults, a key that was given at its default value no longer shows.
     if stack_config.cache_backend == "cache_dit" or (isinstance(given, dict) and given.keys() & PEER_NAMES):
         stack_config.cache_config._extra_params["cache_type"] = "DBCache"
-
-
-@contextmanager
-def _checked_as_cache_dit(stack_config: Any) -> Iterator[None]:
-    """The stack's guards know a cache by its name, and what is unsafe under cache-dit is unsafe under dbcache."""
-    name = stack_config.cache_backend
-    is_on = name == BACKEND or (name in (None, "none") and common.own_variables() and common.own_config().enabled)
-    stack_config.cache_backend = "cache_dit" if is_on else name
-    try:
-        yield
-    finally:
-        if is_on:
-            stack_config.cache_backend = name
+    _checked_settings(stack_config)  # here already, so that an error comes before any worker starts
+    _hook_runner()
 
 
 def _load_model(load: Callable[..., None], runner: Any, *args: Any, **kwargs: Any) -> None:
-    config = _settings_if_asked(runner.od_config)
-    if config is None:
+    stack_config = runner.od_config
+    # Loading changes the backend's name, and a runner may load again.
+    stack_config.cache_backend = vars(runner).setdefault("_backend_asked_for", stack_config.cache_backend)
+    if not _is_asked_for(stack_config):
         load(runner, *args, **kwargs)
         return
-    asked = vars(runner).setdefault("_backend_asked_for", runner.od_config.cache_backend)  # a runner may load again
-    runner.od_config.cache_backend = BACKEND
-    # The runner is given no backend: one would hear of a request's start, but not of its end or its settings.
-    no_backend = common.replaced(find(_RUNNER_MODULE), "get_cache_backend", lambda *_: None)
-    with _checked_as_cache_dit(runner.od_config), no_backend:
-        load(runner, *args, **kwargs)
-    if runner.pipeline is not None:
-        _refuse(type(runner.pipeline).__name__, pipelines.why_not_loaded(runner.pipeline))
-        runner.pipeline.forward = CachedForward(runner.pipeline, config, for_cache_dit=asked == "cache_dit")
+    from dbcache.integrations.vllm_omni import worker
+
+    worker.load_with_cache(runner, functools.partial(load, runner, *args, **kwargs), _checked_settings(stack_config))
 
 
-def _settings_if_asked(stack_config: Any) -> DBCacheConfig | None:
-    backend = getattr(stack_config, "cache_backend", None) or "none"
-    if backend != BACKEND and not common.own_variables():
-        return None
-    if backend != BACKEND and not common.own_config().enabled:
+def _is_asked_for(stack_config: Any) -> bool:
+    if getattr(stack_config, "cache_backend", None) == BACKEND:
+        return True
+    if not common.own_variables():
+        return False
+    if not common.own_config().enabled:
         logger.info("dbcache steps aside, because its settings switch it off")
-        return None
+        return False
+    return True
+
+
+def _checked_settings(stack_config: Any) -> DBCacheConfig:
     common.require_internals("vllm-omni", TESTED, _INTERNALS)
-    parallel = stack_config.parallel_config
-    refused = {
-        f"--cache-backend {backend}": backend not in (BACKEND, "cache_dit", "none"),
-        "step execution or streaming output": stack_config.step_execution or stack_config.streaming_output,
-        "pipeline parallelism": parallel.pipeline_parallel_size > 1,
-        "expert parallelism": parallel.enable_expert_parallel,
-    }
-    for what, is_on in refused.items():
-        if is_on:
-            raise ValueError(f"dbcache cannot run with {what}. Drop that, or {GO_WITHOUT}")
-    _refuse(name := stack_config.model_class_name or "", pipelines.why_not(name))
-    _hook_runner()
-    return read_settings(stack_config.cache_config)
+    from dbcache.integrations.vllm_omni import worker
 
-
-def _refuse(name: str, why: str | None) -> None:
-    if why:
-        raise ValueError(f"dbcache cannot serve {name}, which {why}: {GO_WITHOUT}")
+    config = read_settings(stack_config.cache_config)
+    worker.check(stack_config, config)
+    return config
 
 
 def _wrap(owner_name: str, name: str, around: Callable[..., Any]) -> None:

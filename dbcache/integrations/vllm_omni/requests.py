@@ -1,121 +1,138 @@
-"""Running a worker's requests under the cache."""
+"""Running a worker's whole requests under the cache."""
 
 import dataclasses
+import functools
 import inspect
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
+from unittest import mock
 
 import dbcache
 from dbcache import DBCacheConfig
+from dbcache.engine.entry import Entry
 from dbcache.integrations import common
-from dbcache.integrations.common import experts_of, replaced
-from dbcache.integrations.vllm_omni import pipelines
-from dbcache.integrations.vllm_omni.settings import BACKEND, GO_WITHOUT, STACK, find, fit_to_experts, logger
+from dbcache.integrations.service import Service
+from dbcache.integrations.vllm_omni import pipelines, ranks
+from dbcache.integrations.vllm_omni.loops import LoopCall, LoopFacts
+from dbcache.integrations.vllm_omni.settings import (
+    GO_WITHOUT,
+    STACK,
+    changed_settings,
+    find,
+    fit_to_experts,
+    guidance_of,
+    settings_of_request,
+)
+
+_NO_DENOISING = Entry(view=lambda arguments: None)
 
 
 class CachedForward:
     """Stands in for a pipeline's `forward`, which runs one batch of requests."""
 
-    def __init__(self, pipeline: Any, config: DBCacheConfig, *, for_cache_dit: bool) -> None:
-        self._pipeline, self._forward, self._config = pipeline, pipeline.forward, config
-        self._two_experts = len(experts_of(pipeline)) > 1
-        self._for_cache_dit = for_cache_dit  # under which the guidance branches' ranks decide together
-        self._service = common.Service(self._log)
+    def __init__(self, pipeline: Any, row: pipelines.Row, config: DBCacheConfig, *, for_cache_dit: bool) -> None:
+        """`for_cache_dit` says that the user asked for cache-dit, whose guidance branches' ranks decide together."""
+        self._pipeline = pipeline
+        self._row = row
+        self._forward = pipeline.forward
+        self._config = config
+        self._for_cache_dit = for_cache_dit
+        self._service = Service(ranks.log)
         self._cache = self._enable(config)
-        if self._two_experts:
-            self._diffuse = getattr(pipeline, "diffuse", self._forward)
-            if not {"timesteps", "boundary_timestep"} <= set(inspect.signature(self._diffuse).parameters):
-                raise ValueError(f"dbcache cannot tell where {type(pipeline).__name__} changes experts: {GO_WITHOUT}")
-        self._guidance: float = 0  # the scale that the present request gave
         self._service.announce(config)
 
     def __call__(self, batch: Any) -> Any:
         if batch.is_dummy_run():
-            with self._cache.override(enabled=False), self._request([], None):
+            with self._cache.request(scheduler=list, entry=_NO_DENOISING):
                 return self._forward(batch)
-        asked = [(params.extra_args or {}).get(BACKEND) or {} for params in batch.sampling_params_list]
-        if any(settings != asked[0] for settings in asked):
+        config, *others = (self._settings_of(params) for params in batch.sampling_params_list)
+        if any(other != config for other in others):
             return [output for one in batch.requests for output in self(dataclasses.replace(batch, requests=[one]))]
-        if asked[0].get("profile") is not None:  # a client must not name files on the server
-            raise ValueError("dbcache: a request cannot give a profile. Set DBCACHE_PROFILE on the server")
-        config = self._config.overridden(DBCacheConfig.model_validate(asked[0]))
-        self._enable(config)
-        params = batch.sampling_params_list[0]
-        self._guidance = params.guidance_scale_provided and params.guidance_scale
+        self._cache = self._enable(config)
         generators = common.generators_in(each.generator for each in batch.sampling_params_list)
         return self._service.run(self._cache, lambda: self._generate(batch), generators)
 
+    def _settings_of(self, params: Any) -> DBCacheConfig:
+        server = self._config
+        if params.quality == "high" and hasattr(self._pipeline, "_quality_policy"):
+            server = _high_quality_of_minimax_h3().replace(enabled=server.enabled)
+        return settings_of_request(server, params)
+
     def _generate(self, batch: Any) -> Any:
-        if self._two_experts:
-            with replaced(self._pipeline, "diffuse", self._diffuse_with_experts):
-                return self._forward(batch)
-        params, before = batch.sampling_params_list[0], self._cache.stats
-        steps = len(params.sigmas) if params.sigmas else params.num_inference_steps
-        with self._request([steps] if steps else [], None):
-            outputs = self._forward(batch)
-        is_one_step = steps == 1 or _ran_one_step(self._pipeline.scheduler)
-        if self._cache.stats is before and not (is_one_step or self._service.calibrates):
-            raise RuntimeError(f"{type(self._pipeline).__name__} ran a loop that dbcache cannot see: {GO_WITHOUT}")
-        return outputs
+        params = batch.sampling_params_list[0]
+        with ExitStack() as stack:
+            # Outside its loops, a pipeline may call the model for text, or to fill a K/V cache.
+            stack.enter_context(self._cache.request(scheduler=list, entry=_NO_DENOISING))
+            if hasattr(self._pipeline, "_cache_dit_runtime"):  # by which it would switch cache-dit on as well
+                stack.enter_context(mock.patch.object(self._pipeline._cache_dit_runtime, "prepare", lambda spec: None))
+            if self._row.functions == ("forward",):
+                return self._run_loop(self._forward, params, batch)
+            for function in self._row.functions:
+                owner, name = pipelines.place_of(function, self._pipeline)
+                cached = functools.partial(self._run_loop, getattr(owner, name), params)
+                stack.enter_context(mock.patch.object(owner, name, cached))
+            return self._forward(batch)
 
-    def _diffuse_with_experts(self, *args: Any, **kwargs: Any) -> Any:
-        """Only here are the request's own solver, shift and boundary all known."""
-        given = inspect.signature(self._diffuse).bind(*args, **kwargs).arguments
-        timesteps, boundary = given["timesteps"], given.get("boundary_timestep")
-        low_noise = 0 if boundary is None else int((timesteps < boundary).sum())
-        with self._request([len(timesteps) - low_noise, low_noise], boundary):
-            return self._diffuse(*args, **kwargs)
-
-    @contextmanager
-    def _request(self, steps: Sequence[int], boundary: float | None) -> Iterator[None]:
-        guidance = self._guidance or _groups()[2].size() > 1  # other branches run on other ranks
-        with (
-            self._cache.override(**(fit_to_experts(self._cache.config, steps) if steps else {})),
-            self._cache.request(scheduler=lambda: self._pipeline.scheduler, boundary=boundary, guidance=guidance),
-        ):
-            yield
+    def _run_loop(self, loop: Callable[..., Any], params: Any, /, *args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(loop).bind(*args, **kwargs)
+        given.apply_defaults()
+        cache = self._cache
+        before = cache.stats
+        with self._row.loop(LoopCall(self._pipeline, given.arguments, cache.config)) as facts:
+            if facts is None:
+                return loop(*args, **kwargs)
+            steps = facts.steps or _steps_asked_for(params)
+            scales = guidance_of(params) if facts.guidance is None else facts.guidance
+            request = cache.request(
+                scheduler=facts.scheduler,
+                sigmas=facts.sigmas,
+                entry=facts.entry,
+                boundary=facts.boundary,
+                guidance=scales or ranks.groups().branches.size() > 1,  # other branches then run on other ranks
+            )
+            with cache.override(**fit_to_experts(cache.config, steps) if steps else {}), request:
+                result = loop(*args, **kwargs)
+            if cache.stats is before and not (steps == (1,) or _ran_one_step(facts) or self._service.calibrates):
+                raise RuntimeError(f"{type(self._pipeline).__name__} ran a loop that dbcache cannot see: {GO_WITHOUT}")
+        return result
 
     def _enable(self, config: DBCacheConfig) -> "dbcache.Cache":
-        experts = experts_of(self._pipeline)
-        adapter = getattr(experts[0], "_cache_dit_adapter_config", None)
-        lists = list(adapter.block_forward_patterns) if adapter else None
-        tokens, weights, branches = _groups()
-        if not config.skips_steps and (why := pipelines.why_no_blocks(type(self._pipeline).__name__)):
-            raise ValueError(f"dbcache: the threshold rule cannot serve {why}. Give a speedup in its place")
-        self._cache = dbcache.enable_cache(
-            experts,
+        row = self._row
+        if config.enabled and not config.skips_steps and row.no_threshold_rule is not None:
+            raise ValueError(
+                f"dbcache: the threshold rule cannot serve {type(self._pipeline).__name__}, since it "
+                f"{row.no_threshold_rule}. Give a speedup in its place"
+            )
+        models = pipelines.models_of(row, self._pipeline)
+        blocks = pipelines.blocks_of(row, models[0])
+        groups = ranks.groups()
+        return dbcache.enable_cache(
+            models,
             config,
-            blocks=lists,
-            each_list=lists is not None,
-            group=[tokens, weights, branches] if self._for_cache_dit else [tokens, weights],
-            guidance_group=branches,
-            valid_tokens=_valid_tokens,
+            blocks=blocks,
+            each_list=blocks is not None,
+            group=list(groups) if self._for_cache_dit else [groups.tokens, groups.weights],
+            guidance_group=groups.branches,
+            valid_tokens=ranks.valid_tokens,
         )
-        return self._cache
-
-    def _log(self, line: str) -> None:
-        if not any(group.rank() for group in _groups()):
-            logger.info("%s", line)
 
 
-def _ran_one_step(scheduler: Any) -> bool:
-    """Image-to-image runs fewer steps than were asked for."""
+def _high_quality_of_minimax_h3() -> DBCacheConfig:
+    """The threshold rule that the stack runs for a request with `quality="high"`."""
+    theirs = find(STACK + "models.minimax_h3.quality_policy:_high_quality_cache_config")()
+    return common.as_cache_dit(changed_settings(theirs))
+
+
+def _steps_asked_for(params: Any) -> tuple[int, ...]:
+    steps = len(params.sigmas) if params.sigmas else params.num_inference_steps
+    return (steps,) if steps else ()
+
+
+def _ran_one_step(facts: LoopFacts) -> bool:
+    """Some loops run fewer steps than were asked for, as for image-to-image."""
+    if facts.scheduler is None:
+        return facts.sigmas is not None and len(facts.sigmas[0]) <= 2
+    scheduler = facts.scheduler()
     timesteps = getattr(scheduler, "timesteps", None)
     return timesteps is not None and len(timesteps) - (getattr(scheduler, "begin_index", None) or 0) == 1
-
-
-def _groups() -> list[Any]:
-    """The ranks that split the tokens, the weights, and the guidance branches. The cache finds HSDP's itself."""
-    state = STACK + "distributed.parallel_state:"
-    names = (state + "get_sp_group", "vllm.distributed:get_tp_group", state + "get_cfg_group")
-    return [find(name)().device_group for name in names]
-
-
-def _valid_tokens() -> int:
-    context = find(STACK + "forward_context:get_forward_context")()
-    if not context.sp_padding_size:
-        return sys.maxsize
-    tokens = _groups()[0]
-    return common.tokens_of_rank(context.sp_original_seq_len, context.sp_padding_size, tokens.rank(), tokens.size())

@@ -3,7 +3,7 @@
 import functools
 import logging
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dbcache import DBCacheConfig
@@ -15,17 +15,43 @@ LOW_NOISE = {"warmup": 2, "max_cached": 20}  # what vLLM-Omni fixes for Wan2.2's
 
 GO_WITHOUT = "run without --cache-backend dbcache and the DBCACHE_ variables"
 STACK = "vllm_omni.diffusion."
+_READ_BY_MINIMAX_H3 = "minimax_h3_"  # the start of the keys in --cache-config that set up its own AdaLN cache
 
 logger = logging.getLogger("vllm.dbcache")  # vLLM prints the loggers below its own
 find = functools.cache(pkgutil.resolve_name)
 
 
 def read_settings(cache_config: Any) -> DBCacheConfig:
-    """The DBCACHE_ variables over `--cache-config`, whose defaults are ours too."""
+    """The DBCACHE_ variables over `--cache-config`."""
+    return changed_settings(cache_config).overridden(common.own_config())
+
+
+def changed_settings(cache_config: Any) -> DBCacheConfig:
+    """What one of the stack's cache configs changes from its defaults, which are ours too."""
     given = dict(vars(cache_config))
-    extra, defaults = given.pop("_extra_params"), vars(type(cache_config)())
+    extra = given.pop("_extra_params")
+    defaults = vars(type(cache_config)())
     changed = {name: value for name, value in given.items() if value != defaults[name]}
-    return DBCacheConfig.model_validate(changed | extra).overridden(common.own_config())
+    ours = {name: value for name, value in extra.items() if not name.startswith(_READ_BY_MINIMAX_H3)}
+    return DBCacheConfig.model_validate(changed | ours)
+
+
+def settings_of_request(server: DBCacheConfig, params: Any) -> DBCacheConfig:
+    """The request's `extra_args["dbcache"]` over its `quality`, over the server's settings."""
+    asked = (params.extra_args or {}).get(BACKEND) or {}
+    if not isinstance(asked, Mapping):
+        raise ValueError(f'dbcache: a request gave {asked!r}, but must give settings, such as {{"speedup": 2}}')
+    if asked.get("profile") is not None:  # a client must not name files on the server
+        raise ValueError("dbcache: a request cannot give a profile. Set DBCACHE_PROFILE on the server")
+    if params.quality == "lossless":
+        server = server.replace(enabled=False)
+    return server.overridden(DBCacheConfig.model_validate(asked)) if asked else server
+
+
+def guidance_of(params: Any) -> dict[str, float]:
+    """The scales that a request gave. A profile fits only the requests that have those that it was made with."""
+    scales = {"guidance_scale": params.guidance_scale} if params.guidance_scale_provided else {}
+    return scales if params.true_cfg_scale is None else scales | {"true_cfg_scale": params.true_cfg_scale}
 
 
 def fit_to_experts(config: DBCacheConfig, steps: Sequence[int]) -> dict[str, Any]:

@@ -1,7 +1,17 @@
 """The trained small models, as folders that vLLM-Omni loads like any checkpoint."""
 
+import sys
+
 import torch
-from diffusers import AutoencoderKL, AutoencoderKLWan, FluxPipeline, WanImageToVideoPipeline, WanPipeline
+from diffusers import (
+    AutoencoderKL,
+    AutoencoderKLWan,
+    FluxPipeline,
+    QwenImagePipeline,
+    WanImageToVideoPipeline,
+    WanPipeline,
+)
+from safetensors.torch import load_file, save_file
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 from transformers import (
     CLIPTextConfig,
@@ -18,7 +28,9 @@ from transformers import (
 from dbcache import demo
 from dbcache.demo.vocabulary import FILLERS, TEXT_DIM, WORDS
 from subjects import flux_model
-from tests.stacks.families import with_image_channels
+from subjects import parts as small_parts
+from subjects.weights import build, noise
+from tests.stacks import families
 
 
 def word_tokenizer():
@@ -69,7 +81,7 @@ def save_dmd(folder):
 
 def save_i2v(folder):
     parts = wan_parts()
-    parts |= {name: with_image_channels(parts[name]) for name in ("transformer", "transformer_2")}
+    parts |= {name: families.with_image_channels(parts[name]) for name in ("transformer", "transformer_2")}
     WanImageToVideoPipeline(**parts, boundary_ratio=0.875).save_pretrained(folder)
 
 
@@ -88,3 +100,35 @@ def save_flux(folder):
         text_encoder_2=T5EncoderModel(T5Config(d_model=TEXT_DIM, d_kv=4, d_ff=4, num_layers=1, num_heads=2)),
         tokenizer_2=T5Tokenizer(),
     ).save_pretrained(folder)
+
+
+def save_ltx2_two_stage(folder):
+    """Its second stage runs on the upsampled latent, with a distilled LoRA."""
+    families.save_ltx2(folder)
+    small_parts.model("LTX2LatentUpsamplerModel", in_channels=128).save_pretrained(folder / "latent_upsampler")
+    layer = "transformer_blocks.0.attn1.to_q"
+    width = len(load_file(folder / "transformer/diffusion_pytorch_model.safetensors")[f"{layer}.weight"])
+    lora = {"lora_A": noise(2, width), "lora_B": 0.1 * noise(width, 2)}
+    lora = {f"diffusion_model.{layer}.{name}.weight": weight.bfloat16() for name, weight in lora.items()}
+    save_file(lora, folder / "ltx-2-19b-distilled-lora-384.safetensors")
+
+
+def save_z_image(folder):
+    """vLLM-Omni wants the text encoder with its head."""
+    families.save_z_image(folder)
+    vocabulary = len(families.qwen_tokenizer())
+    encoder = families.language_model("Qwen3ForCausalLM", vocab_size=vocabulary, num_hidden_layers=2)
+    encoder.save_pretrained(folder / "text_encoder")
+
+
+def save_wide_qwen_image(folder):
+    """For benchmarks/step_execution.py: its blocks take nearly all of a request's time."""
+    parts = families.qwen_image_parts()
+    small = parts["transformer"]
+    sizes = {"num_layers": 8, "attention_head_dim": 128, "axes_dims_rope": (16, 56, 56)}
+    parts["transformer"] = build(type(small).from_config, config=small.config, **sizes)
+    QwenImagePipeline(**parts).save_pretrained(folder)
+
+
+if __name__ == "__main__":
+    save_wide_qwen_image(sys.argv[1])

@@ -28,12 +28,12 @@ def _environment(tmp_path_factory):
 @pytest.fixture(scope="package")
 def checkpoint(tmp_path_factory):
     from tests.stacks import families
-    from tests.stacks.vllm_omni import checkpoints
+    from tests.stacks.vllm_omni import checkpoints, native
 
     @functools.cache
     def saved(kind):
         folder = tmp_path_factory.mktemp(kind)
-        (vars(families) | vars(checkpoints))[f"save_{kind}"](folder)
+        (vars(families) | vars(checkpoints) | vars(native))[f"save_{kind}"](folder)
         return folder
 
     return saved

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import torch
 
 from dbcache import demo
@@ -36,21 +37,22 @@ def noise(size=(32, 32), seed=0):
 
 class Engine:
     def __init__(self, omni, ranks):
-        self.omni, self.ranks = omni, ranks
+        self.omni = omni
+        self.ranks = ranks
 
     def wan(self, settings=None, *, size=(32, 32), image=None, solver="unipc", prompt=demo.PROMPTS[0], **params):
         """`settings` are the request's own for dbcache, and `size` is that of the latents."""
         extra = {"sample_solver": solver} | ({"dbcache": settings} if settings else {})
         request = {"prompt": prompt} | ({"multi_modal_data": {"image": image}} if image else {})
         shape = {"height": 8 * size[0], "width": 8 * size[1], "num_frames": 9, "max_sequence_length": 8}
-        return self._generate(request, 2, **shape | {"num_inference_steps": 40, "extra_args": extra} | params)
+        return self.generate(request, 2, **shape | {"num_inference_steps": 40, "extra_args": extra} | params)
 
     def flux(self, embeddings, settings=None, **params):
         extra = {"dbcache": settings} if settings else {}
         shape = {"height": 128, "width": 128, "num_inference_steps": 28}
-        return self._generate({"prompt": ""} | embeddings, 1, **shape | {"extra_args": extra} | params)
+        return self.generate({"prompt": ""} | embeddings, 1, **shape | {"extra_args": extra} | params)
 
-    def _generate(self, request, attentions_per_block, **params):
+    def generate(self, request, attentions_per_block, **params):
         from vllm_omni.inputs.data import OmniDiffusionSamplingParams
 
         before = attention_calls(self.ranks)
@@ -59,7 +61,7 @@ class Engine:
         if not output.images:
             raise RuntimeError(output.error)
         calls = [after - earlier for after, earlier in zip(attention_calls(self.ranks), before, strict=True)]
-        return Result(torch.as_tensor(output.images[0]).float(), [n // attentions_per_block for n in calls])
+        return Result(torch.as_tensor(np.array(output.images[0])).float(), [n // attentions_per_block for n in calls])
 
 
 @contextmanager

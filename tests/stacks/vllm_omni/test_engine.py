@@ -49,7 +49,8 @@ def test_speedup_is_as_close_as_under_diffusers(checkpoint, uncached, lines):
     with start(checkpoint("t2v"), cache_backend="dbcache", cache_config='{"speedup": 3}') as engine:
         assert lines == ["dbcache takes cache-dit's place, with DBCacheConfig(speedup=3.0)"]  # none of the dummy run
         fast = engine.wan()
-        euler, euler_uncached = engine.wan(solver="euler"), engine.wan(OFF, solver="euler")
+        euler = engine.wan(solver="euler")
+        euler_uncached = engine.wan(OFF, solver="euler")
         assert torch.equal(engine.wan(OFF).latents, uncached.latents)
         assert torch.equal(engine.wan().latents, fast.latents)
 
@@ -85,7 +86,8 @@ def test_calibration(checkpoint, uncached, tmp_path):
     with start(checkpoint("t2v"), {"DBCACHE_CALIBRATE": profile}) as engine:
         assert torch.equal(engine.wan().latents, uncached.latents)
     with start(checkpoint("t2v"), {"DBCACHE_SPEEDUP": "3", "DBCACHE_PROFILE": profile}) as engine:
-        profiled, unprofiled = engine.wan(), engine.wan({"profile": None})
+        profiled = engine.wan()
+        unprofiled = engine.wan({"profile": None})
     print(f"with a profile {profiled.error(uncached):.2%}, without {unprofiled.error(uncached):.2%}")
     assert profiled.blocks <= [ALL_BLOCKS / 3]
     assert profiled.error(uncached) <= unprofiled.error(uncached) * 10 ** (0.3 / 20)  # at most 0.3 dB worse
@@ -144,7 +146,8 @@ def test_flux_equals_cache_dit(checkpoint):
 
 def test_flux_speedup(checkpoint, lines):
     with start(checkpoint("flux"), {"DBCACHE_SPEEDUP": "3"}) as engine:
-        fast, plain = engine.flux(flux_embeddings()), engine.flux(flux_embeddings(), OFF)
+        fast = engine.flux(flux_embeddings())
+        plain = engine.flux(flux_embeddings(), OFF)
         fewer_steps = engine.flux(flux_embeddings(), OFF, num_inference_steps=9)
     print(f"{fast.blocks} of {plain.blocks} blocks, {fast.error(plain):.2%}; 9 steps {fewer_steps.error(plain):.2%}")
     assert fast.blocks == fewer_steps.blocks and fast.error(plain) < fewer_steps.error(plain) / 2
@@ -160,7 +163,8 @@ def test_flux_speedup(checkpoint, lines):
     ids=["layerwise offload", "regional compilation"],
 )
 def test_offloading_and_compilation_change_nothing(checkpoint, arguments):
-    results, requests = [], ({"threshold": 0.4}, {"speedup": 2})
+    results = []
+    requests = ({"threshold": 0.4}, {"speedup": 2})
     for given in ({}, arguments):
         with start(checkpoint("t2v"), TAKE_OVER, **given) as engine:
             results.append([engine.wan(settings, num_inference_steps=16, size=(16, 16)) for settings in requests])
@@ -173,7 +177,7 @@ def test_offloading_and_compilation_change_nothing(checkpoint, arguments):
     ("arguments", "message"),
     [
         ({"cache_backend": "tea_cache"}, "cannot run with --cache-backend tea_cache"),
-        ({"step_execution": True}, "cannot run with step execution"),
+        ({"streaming_output": True}, "cannot run with streaming output"),
         ({"pipeline_parallel_size": 2}, "cannot run with pipeline parallelism"),
         ({"cache_config": {"force_refresh_step_hint": 3}}, "force_refresh_step_hint is 3"),
         ({"cache_config": {"fn": 20}}, "fn.*12"),
@@ -185,5 +189,5 @@ def test_refused_at_start_up(checkpoint, arguments, message):
 
 
 def test_a_loop_of_its_own_is_refused(checkpoint):
-    with pytest.raises(Exception, match="has a loop of its own"), start(checkpoint("dmd"), TAKE_OVER):
+    with pytest.raises(Exception, match="adds fresh noise"), start(checkpoint("dmd"), TAKE_OVER):
         pass

@@ -16,7 +16,8 @@ def test_both_rules_skip_and_the_stats_count_what_ran(checkpoint, lines, family)
     from vllm_omni.inputs.data import OmniDiffusionSamplingParams
 
     shape = {"height": 64, "width": 64, "max_sequence_length": 8, "num_inference_steps": STEPS} | SHAPES[family]
-    work, logged = {}, {}
+    work = {}
+    logged = {}
     with start(checkpoint(family), cache_backend="dbcache", boundary_ratio=None) as engine:
         for name, settings in WAYS.items():
             (before,) = attention_calls(1)
@@ -25,7 +26,8 @@ def test_both_rules_skip_and_the_stats_count_what_ran(checkpoint, lines, family)
             )
             (output,) = engine.omni.generate({"prompt": "a cat"}, params, use_tqdm=False)
             assert output.images, output.error
-            work[name], logged[name] = attention_calls(1)[0] - before, lines[-1]
+            work[name] = attention_calls(1)[0] - before
+            logged[name] = lines[-1]
     print("calls of attention:", work, logged)
     once = 4 if family == "ltx2" else 0  # its text connectors attend too
     assert work["off"] - once == 3 * (work["speedup"] - once) and work["rule"] < work["off"]

@@ -30,7 +30,8 @@ def test_loading_the_plugin_imports_no_more_and_can_be_repeated():
 import sys
 from vllm_omni.diffusion.data import OmniDiffusionConfig as Config
 from dbcache.integrations.vllm_omni import register
-original, before = Config.__post_init__, set(sys.modules)
+original = Config.__post_init__
+before = set(sys.modules)
 register()
 register()
 assert set(sys.modules) == before, set(sys.modules) - before
@@ -56,5 +57,5 @@ def test_a_variable_alone_does_not_get_past_the_stacks_guard_on_offloading(monke
 
 
 def test_the_table_of_pipelines_is_current():
-    code = "from tests.stacks.fates import *; assert rows('vllm_omni') == written('vllm_omni'), 'run `make fates`'"
+    code = "from tests.stacks.model_table import check; check('vllm_omni')"
     subprocess.run([sys.executable, "-c", code], check=True)

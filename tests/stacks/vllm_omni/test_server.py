@@ -21,13 +21,9 @@ ALL_BLOCKS = 2 * STEPS * BLOCKS
 
 
 @pytest.fixture
-def server(checkpoint, tmp_path, monkeypatch):
+def server(checkpoint, tmp_path):
     import httpx  # late, since `make test` collects this file without it
 
-    (tmp_path / "torchaudio").mkdir()  # the server imports it for speech, and PyPI's needs CUDA
-    (tmp_path / "torchaudio/__init__.py").touch()
-    (tmp_path / "torchaudio/functional.py").write_text("melscale_fbanks = None")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [Path(sys.executable).with_name("vllm"), "serve", checkpoint("t2v"), "--omni"]

@@ -20,6 +20,7 @@ def send_results_without_a_stream():
         def __getattr__(self, name):
             return getattr(torch, name)
 
-    torch, pack = worker.torch, worker.pack_diffusion_output_shm
+    torch = worker.torch
+    pack = worker.pack_diffusion_output_shm
     worker.torch = Torch()
     worker.pack_diffusion_output_shm = lambda output, d2h_stream=None: pack(output)

@@ -9,6 +9,11 @@ import torch.distributed as dist
 from vllm.platforms.interface import PlatformEnum
 from vllm_omni.platforms.interface import OmniPlatform, OmniPlatformEnum
 
+from omni_cpu import random_weights
+
+# vLLM looks its kernel up even where it runs plain torch in its place.
+torch.library.define("_C::silu_and_mul", "(Tensor(a!) out, Tensor x) -> ()")
+
 
 @torch.compiler.disable
 def count_attention():
@@ -19,12 +24,14 @@ def count_attention():
 
 def counted_attention(self, query, key, value, *args, **kwargs):
     """vLLM-Omni attends to padded tokens, and its `mask_sp_padding` fails. Without them, ranks can equal one rank."""
-    from vllm_omni.diffusion.forward_context import get_forward_context
+    from vllm_omni.diffusion.forward_context import get_forward_context, is_forward_context_available
 
     count_attention()
-    context = get_forward_context()
-    if context.sp_padding_size and key.shape[1] == context.sp_original_seq_len + context.sp_padding_size:
-        key, value = key[:, : context.sp_original_seq_len], value[:, : context.sp_original_seq_len]
+    if is_forward_context_available() and get_forward_context().sp_padding_size:
+        tokens = get_forward_context().sp_original_seq_len
+        if key.shape[1] == tokens + get_forward_context().sp_padding_size:
+            key = key[:, :tokens]
+            value = value[:, :tokens]
     return self.forward_cuda(query, key, value, *args, **kwargs)  # which is plain torch
 
 
@@ -43,7 +50,8 @@ class Idle:
 class CpuPlatform(OmniPlatform):
     _omni_enum = OmniPlatformEnum.OOT
     _enum = PlatformEnum.OOT
-    device_name = device_type = "cpu"
+    device_name = "cpu"
+    device_type = "cpu"
     dist_backend = "gloo"
     device_control_env_var = "OMNI_CPU_VISIBLE_DEVICES"
     Stream = Event = current_stream = Idle
@@ -69,6 +77,10 @@ class CpuPlatform(OmniPlatform):
             )
 
     @classmethod
+    def init_diffusion_model_runner_runtime(cls, *args, **kwargs):
+        random_weights.install()
+
+    @classmethod
     def get_diffusion_attn_backend_cls(cls, *args, **kwargs):
         from vllm_omni.diffusion.attention.backends.sdpa import SDPAImpl
 
@@ -91,6 +103,10 @@ class CpuPlatform(OmniPlatform):
 
     @classmethod
     def get_free_memory(cls, device=None):
+        return 2**30
+
+    @classmethod
+    def max_memory_allocated(cls, device=None):
         return 0
 
-    max_memory_allocated = max_memory_reserved = get_free_memory
+    max_memory_reserved = max_memory_allocated

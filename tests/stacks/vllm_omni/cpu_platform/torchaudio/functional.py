@@ -1,0 +1,1 @@
+melscale_fbanks = None
