@@ -83,13 +83,13 @@ def test_ranks_with_other_noise_levels_stay_in_step():
     assert first == second
 
 
-def _one_ranks_prompt_changes():
+def _one_ranks_prompt_changes(at):
     model, scheduler, x = Echo(), Euler(), torch.full((1, 5, 8), 1.0 + dist.get_rank())
     cache = dbcache.enable_cache(model, speedup=3, scheduler=scheduler, group=dist.group.WORLD)
     scheduler.set_timesteps(30)
     with torch.no_grad():
         for step, t in enumerate(scheduler.timesteps):
-            prompt = torch.tensor(1.0 + (step >= 2 and dist.get_rank() == 1))
+            prompt = torch.tensor(1.0 + (step >= at and dist.get_rank() == 1))
             output = model(x, t, prompt)
             assert output.eq(prompt).all()
             x = scheduler.step(output, t, x).prev_sample
@@ -97,8 +97,11 @@ def _one_ranks_prompt_changes():
 
 
 def test_conditioning_that_changes_on_one_rank_makes_all_compute():
-    (plan, calls), other = on_ranks(2, _one_ranks_prompt_changes)
-    assert other == (plan, calls) and (plan[2], calls) == ("1", 10)
+    (unchanged, _), _ = on_ranks(2, _one_ranks_prompt_changes, 30)
+    at = unchanged.index("00")
+    (plan, calls), other = on_ranks(2, _one_ranks_prompt_changes, at)
+    assert other == (plan, calls)
+    assert (plan[at], calls) == ("1", 10)
 
 
 def _guided(split):
