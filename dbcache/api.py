@@ -9,7 +9,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 from torch import nn
@@ -21,6 +21,7 @@ from dbcache.config import DBCacheConfig
 from dbcache.config.model import given_config, unless_switched_off
 from dbcache.config.variables import switched_off
 from dbcache.engine import ownership, routing
+from dbcache.engine.audit import run_audited
 from dbcache.engine.callers import GeneratorFrame
 from dbcache.engine.entry import Entry
 from dbcache.engine.installation import Installation
@@ -30,6 +31,7 @@ from dbcache.engine.target import Target
 from dbcache.stats import Stats, logger
 
 MakeSession = Callable[[Installation, Scope | None], Session]
+T = TypeVar("T")
 
 
 def enable_cache(
@@ -165,6 +167,15 @@ class Cache:
             if self._enabled and steps is not None:
                 session.begin(told)
             yield
+
+    def audited(self, generate: Callable[[], T], pictures: Callable[[T], Any] | None = None) -> T:
+        """Run a request of your own loop. For the share that `audit` sets, it runs twice: cached, and then uncached.
+
+        Args:
+            generate: Runs the whole request from its start, and returns its result.
+            pictures: Turns that result into pictures, if it holds latents. The audit compares those.
+        """
+        return run_audited(self._installation, generate, pictures=pictures) if self._enabled else generate()
 
     def step(self, index: int) -> None:
         """Say that step `index`, counted from 0, of the request marked with `steps=` or `sigmas=` begins."""

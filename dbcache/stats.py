@@ -28,6 +28,7 @@ class Reason(str, Enum):
     SIDE_EFFECT = "writes a cache"
     TOO_MANY_CALLS = "too many calls in a step"
     UNFOLLOWED = "a sampler that cannot be followed"
+    OUTSIDE_FLOOR = "outside the floor's range"
     DISABLED = "disabled"
 
     __str__ = str.__str__
@@ -89,6 +90,7 @@ class Stats:
     completed: bool = False
     seconds: float = field(default=0.0, compare=False)
     config: dict[str, Any] = field(default_factory=dict)
+    audited_psnr: list[float] | None = None  # of each sample of the cached run, if the request was audited
 
     def add(self, note: Note) -> bool:
         """Whether the note is new."""
@@ -112,9 +114,14 @@ class Stats:
     def summary(self) -> str:
         """One line, for a log."""
         skipped = sum(decision.skipped for decision in self.decisions)
-        return "; ".join(
-            [f"{self.steps} steps, {skipped} of {len(self.decisions)} calls skipped, {self._work}", *self.notes]
-        )
+        counts = f"{self.steps} steps, {skipped} of {len(self.decisions)} calls skipped, {self._work}"
+        return "; ".join([counts, *self._remarks])
+
+    @property
+    def _remarks(self) -> list[str]:
+        if self.audited_psnr is None:
+            return self.notes
+        return [f"audited PSNR {', '.join(f'{each:.1f}' for each in self.audited_psnr)} dB", *self.notes]
 
     @property
     def _work(self) -> str:
@@ -135,7 +142,8 @@ class Stats:
             for name, letters in rows.items()
         ]
         legend = Counter(f"{d.letter} {'skipped' if d.skipped else d.reason}" for d in self.decisions)
-        return "\n".join([*timeline, ", ".join(f"{key} ({n})" for key, n in legend.items()), self._work, *self.notes])
+        letters_used = ", ".join(f"{key} ({count})" for key, count in legend.items())
+        return "\n".join([*timeline, letters_used, self._work, *self._remarks])
 
     def why_nothing_was_skipped(self) -> str | None:
         counts = Counter(decision.reason for decision in self.decisions)

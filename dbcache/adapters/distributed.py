@@ -45,6 +45,10 @@ class SyncGroup:
             found = {rank: theirs for part in parts for rank, theirs in part.items()}
         return dict(sorted(found.items()))
 
+    def of_first(self, value: T) -> T:
+        """The first rank's, on every rank."""
+        return next(iter(self.gather(value).values()))
+
     def require_same(self, facts: Mapping[str, Any]) -> None:
         """Raise on every rank if a fact differs between those that state it."""
         gathered = self.gather(dict(facts))

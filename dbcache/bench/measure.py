@@ -16,7 +16,7 @@ from torch import nn
 
 from dbcache.adapters.models import find_blocks, find_experts
 from dbcache.bench.metrics import Array
-from dbcache.bench.pipelines import Call, generate
+from dbcache.bench.pipelines import Call, generate, run_plainly
 from dbcache.bench.results import Clock, Work
 
 _untraced: Callable[..., Any] = torch.compiler.disable
@@ -88,7 +88,7 @@ def clock(pipe: Any, call: Call) -> Clock:
         call = _watched(stack, pipe, call, lambda expert: watch.switch(expert), lambda: watch.step())
         _reset_peak(device)
         watch = Stopwatch(device, "set-up")
-        generate(pipe, call)
+        run_plainly(pipe, call)
         watch.book("decoding")
     stages = watch.seconds
     loop = sum(stages.get(name, 0) for name in find_experts(pipe))

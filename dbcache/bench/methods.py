@@ -66,6 +66,8 @@ BASELINE = Setting(UNCACHED, "", lambda _: None)
 
 def ours(given: DBCacheConfig | Mapping[str, Any]) -> Setting:
     config = DBCacheConfig.model_validate(given)
+    if config.audit:  # it would run some calls twice, and return them uncached
+        config = config.replace(audit=0)
 
     def install(generation: Generation) -> Any:
         cache = enable_cache(generation.pipe, config)

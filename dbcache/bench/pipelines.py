@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from dbcache.adapters.calls import replay
 from dbcache.adapters.models import find_experts
+from dbcache.adapters.replay import Replay, copy_arguments
 from dbcache.bench import lora
 from dbcache.bench import ulysses as ranks
 from dbcache.bench.metrics import Array
@@ -96,10 +96,18 @@ def make_calls(prompts: Sequence[Call], seeds: Sequence[int], **shared: Any) -> 
 
 def generate(pipe: Any, call: Call) -> Array:
     """One call's frames, [frames, height, width, 3] in [0, 1]. The same call gives the same frames."""
-    frames = np.asarray(replay(pipe, {**call, "output_type": "np"})[0], dtype=np.float32)
+    frames = np.asarray(Replay(seed=0).run(lambda: run_plainly(pipe, call))[0], dtype=np.float32)
     if frames.ndim < 3 or frames.shape[-1] > 4:
         raise ValueError(f"{type(pipe).__name__} gave an array of {frames.shape}, not images or a video")
     return frames.reshape(-1, *frames.shape[-3:]).clip(0, 1)
+
+
+def run_plainly(pipe: Any, call: Call) -> Any:
+    """For timing, with nothing around it. The caller's generators and tensors stay as they were."""
+    arguments = copy_arguments({**call, "output_type": "np"})
+    if arguments.get("generator") is None and "generator" in inspect.signature(pipe.__call__).parameters:
+        arguments["generator"] = torch.Generator().manual_seed(0)
+    return pipe(**arguments)
 
 
 def _find_device(name: str | None) -> torch.device:

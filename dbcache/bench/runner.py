@@ -25,7 +25,7 @@ from dbcache.bench.methods import BASELINE, LADDER, Configs, Setting, fewer_step
 from dbcache.bench.metrics import score
 from dbcache.bench.peers import sweep
 from dbcache.bench.perceptual import Perceptual
-from dbcache.bench.pipelines import Call, generate
+from dbcache.bench.pipelines import Call, run_plainly
 from dbcache.bench.results import DBCACHE, Clock, Results, Row, Sample, Timing
 from dbcache.bench.store import open_results
 from dbcache.bench.ulysses import from_main
@@ -256,7 +256,7 @@ class Runner:
     def _time(self, setting: Setting, index: int) -> None:
         with setting.applied(self.pipe, self.calls[index], self.results.loops[index]) as (call, cache):
             if setting.method not in self.warm or measure.is_compiled(self.pipe):
-                generate(self.pipe, call)  # a warm-up; new hooks can also cause a recompilation
+                run_plainly(self.pipe, call)  # a warm-up; new hooks can also cause a recompilation
             clock = measure.clock(self.pipe, call)
             if cache is not None:  # in a pipeline with no callback, the clock sees only the steps that compute
                 clock.steps = len(self.results.loops[index].per_step)

@@ -1,6 +1,6 @@
-"""Calibration: measure plans and shifts on some requests, and keep in a `Profile` what wins on the others."""
+"""Calibration: fit a clock and shifts on some requests, keep what wins on others, and check a floor on yet others."""
 
+from dbcache.calibration.own_loop import Calibration
 from dbcache.calibration.pipeline import calibrate
-from dbcache.calibration.stream import Calibration
 
 __all__ = ["Calibration", "calibrate"]

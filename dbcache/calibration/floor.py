@@ -1,65 +1,79 @@
-"""The fastest speedup at which every unseen picture holds a floor, and what that says of future requests."""
+"""The fewest computed steps with which every unseen sample holds a floor."""
 
-import math
-from collections.abc import Callable, Sequence
-from itertools import count
-from typing import Any, NamedTuple
-
-import numpy as np
+from collections.abc import Mapping, Sequence
+from itertools import count, takewhile
+from typing import NamedTuple
 
 from dbcache.bench.floor import Floor
-from dbcache.bench.metrics import score
-from dbcache.bench.perceptual import Perceptual
-from dbcache.calibration.trials import Case, measured
-from dbcache.config.findings import AIMED_SHARE, CONFIDENCE, Held, Tuning
-from dbcache.forecast.path import Array
+from dbcache.calibration.scores import Score
+from dbcache.calibration.trials import Probe
+from dbcache.config.conditions import MAX_STEPS, RequestRange
+from dbcache.config.findings import StepFloor
 
-LADDER = (1.25, 1.5, 2.0, 2.5, 3.0, 3.5, 4.0, 5.0, 6.0, 8.0)
-LEAST_TUNED = 2  # below this speedup little is gained by tuning, and each trial is dear
-MOST_TUNING_CALLS = 16
-ENOUGH_SAMPLES = math.ceil(math.log(1 - CONFIDENCE, AIMED_SHARE))
+_COARSE = takewhile(lambda steps: steps < MAX_STEPS, (round(10 * 1.17**power) for power in count()))
+COUNTS = (3, 4, 5, 6, 7, 8, *_COARSE)  # of computed steps
+_NEAREST = 4  # the counts that a request tries first. Beyond them, it begins with every second one
 
 
 class FloorMissed(ValueError):
-    """No speedup held the floor."""
+    """Only the uncached run held the floor."""
 
 
-class Scores(NamedTuple):
-    psnr: float
-    ssim: float
-    perceptual: float
+class Check(NamedTuple):
+    probe: Probe
+    scores: Mapping[int, Sequence[Score]]  # of each sample, by the number of computed steps
 
 
-def judge_by(floor: Floor) -> Callable[[Any, Any], Array]:
-    """Gives each sample's `Scores`. Pictures are arrays of samples, frames, height, width and channels."""
-    distance = Perceptual() if floor.perceptual is not None else None
+class FloorSearch:
+    """Each request starts at the count that the earlier ones need, and tries as many higher ones as it can afford.
 
-    def scores(reference: Any, frames: Any) -> Scores:
-        if not np.isfinite(frames).all():
-            return Scores(-math.inf, -math.inf, math.inf)
-        found = score(reference, frames)
-        return Scores(found.psnr, found.ssim, distance(np.array(reference), frames) if distance else math.inf)
+    The floor is the highest count that any request needs. A request that held the floor with fewer steps is taken to
+    hold it with more, unless it was seen to miss.
+    """
 
-    return lambda references, pictures: np.array(list(map(scores, references, pictures)))
+    def __init__(self, floor: Floor, counts: Sequence[int]) -> None:
+        self._floor = floor
+        self._counts = sorted(counts)
+        self._checks: list[Check] = []
+        self._needed = self._counts[0]
 
+    @property
+    def samples(self) -> int:
+        return sum(len(check.probe.noise) for check in self._checks)
 
-def climb(floor: Floor, rungs: Sequence[Callable[[], Tuning]], unseen: Sequence[Case], calls: int) -> Held:
-    """Going from slow to fast and stopping at the first miss is what keeps the confidence, however many are tried."""
-    held, samples = None, sum(len(case.rows) for case in unseen)
-    for tune in rungs:
-        tuning = tune()
-        if any(floor.misses(Scores(*each)) for case in unseen for each in measured([case], tuning, "scores")):
-            break
-        held = tuning.speedup
-    if held is None:
-        raise FloorMissed(
-            f"no speedup held {floor} on all {samples} unseen samples: lower the floor, try a lower speedup, or run "
-            "this model uncached"
+    def counts_to_try(self, steps: int) -> list[int]:
+        """The most useful come first."""
+        counts = [each for each in self._counts if self._needed <= each < steps]
+        return [*counts[:_NEAREST], *counts[_NEAREST + 1 :: 2], *counts[_NEAREST::2]]
+
+    def add(self, check: Check) -> None:
+        self._checks.append(check)
+        missed = [steps for steps, scores in check.scores.items() if any(map(self._floor.misses, scores))]
+        held = [steps for steps in check.scores if steps > max(missed, default=0)]
+        self._needed = max(self._needed, min(held, default=check.probe.steps))
+
+    def result(self) -> StepFloor | None:
+        """None if no request could skip a step."""
+        probes = [check.probe for check in self._checks]
+        speedup = sum(each.steps for each in probes) / max(sum(min(each.steps, self._needed) for each in probes), 1)
+        if speedup <= 1:
+            return None
+        return StepFloor(
+            computed_steps=self._needed,
+            speedup=round(speedup, 3),
+            limits=str(self._floor),
+            samples=self.samples,
+            promised_psnr=self._promised_psnr(),
+            range=RequestRange.around(each.conditions for each in probes),
+            weights=tuple(dict.fromkeys(each.weights for each in probes)),
         )
-    enough = next(n for n in count(calls + 1) if _unseen_of(n) * unseen[0].call.samples >= ENOUGH_SAMPLES)
-    missing = enough - calls if samples < ENOUGH_SAMPLES else 0
-    return Held(speedup=held, limits=str(floor), samples=samples, missing_calls=missing)
 
-
-def _unseen_of(calls: int) -> int:
-    return calls - min(calls // 2, MOST_TUNING_CALLS)
+    def _promised_psnr(self) -> float:
+        """An audit measures the PSNR alone. The lowest that was seen is promised for the same share as the floor."""
+        if self._floor.psnr is not None:
+            return self._floor.psnr
+        seen = []
+        for check in self._checks:
+            tried = [steps for steps in check.scores if steps <= self._needed < check.probe.steps]
+            seen += [score.psnr for score in check.scores[max(tried)]] if tried else []
+        return round(min(seen, default=0), 1)

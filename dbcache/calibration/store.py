@@ -2,9 +2,9 @@
 
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, BinaryIO
+from typing import Any
 from zipfile import BadZipFile
 
 import numpy as np
@@ -17,33 +17,32 @@ KEPT_SECONDS = 7 * 24 * 3600  # for what no calibration has come back to
 
 
 class Store:
-    """A folder for each call. Whatever cannot be read or written is just measured again."""
+    """A folder for each request, and a file for each trial. Whatever cannot be read or written is measured again."""
 
-    def __init__(self, writes: bool) -> None:
-        self._root, self._reads, self._writes = user_cache_path("dbcache") / "calibration", writes, writes
+    def __init__(self) -> None:
+        self._root = user_cache_path("dbcache") / "calibration"
+        self._can_write = True
         with suppress(OSError):
-            for folder in self._root.iterdir() if writes else ():
+            for folder in self._root.iterdir():
                 if time.time() - folder.stat().st_mtime > KEPT_SECONDS:
                     self.discard(folder.name)
 
-    def load(self, key: str, name: str) -> Any:
-        """Several arrays by name, or one that stays on disk, or None."""
-        with suppress(OSError, ValueError, EOFError, BadZipFile):
-            found = np.load(self._root / key / name, mmap_mode="r") if self._reads else None
-            return found if found is None or isinstance(found, np.ndarray) else dict(found)
+    def load(self, request: str, trial: str) -> dict[str, Any] | None:
+        with suppress(OSError, ValueError, EOFError, BadZipFile), (self._root / request / trial).open("rb") as file:
+            return dict(np.load(file))
         return None
 
-    def save(self, key: str, name: str, write: Callable[[BinaryIO], None]) -> None:
+    def save(self, request: str, trial: str, arrays: Mapping[str, Any]) -> None:
+        if not self._can_write:
+            return
         try:
-            if self._writes:
-                self._root.mkdir(parents=True, exist_ok=True)
-                (self._root / key).mkdir(mode=0o700, exist_ok=True)
-                with whole(self._root / key / name) as file:
-                    write(file)
+            self._root.mkdir(parents=True, exist_ok=True)
+            (self._root / request).mkdir(mode=0o700, exist_ok=True)
+            with whole(self._root / request / trial) as file:
+                np.savez(file, **arrays)
         except OSError as error:
-            self._writes = False
+            self._can_write = False
             logger.warning("calibration goes on, but could not resume if killed: %s. Set XDG_CACHE_HOME", error)
 
-    def discard(self, key: str) -> None:
-        if self._reads:
-            shutil.rmtree(self._root / key, ignore_errors=True)
+    def discard(self, request: str) -> None:
+        shutil.rmtree(self._root / request, ignore_errors=True)

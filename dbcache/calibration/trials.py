@@ -1,191 +1,210 @@
-"""Running one request under many settings, none of them twice."""
+"""Running one request under several settings from the same noise, and then uncached."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from dbcache import hooks
 from dbcache.adapters.distributed import SyncGroup
+from dbcache.adapters.pictures import Sample, read_samples
+from dbcache.adapters.replay import Replay
+from dbcache.bench.floor import Floor
+from dbcache.bench.store import code_digest
+from dbcache.calibration.scores import NEEDS_PICTURES, NOT_FINITE, Score, Scorer
 from dbcache.calibration.shifts import gram_of
 from dbcache.calibration.store import Store
-from dbcache.config import DBCacheConfig, Profile
-from dbcache.config.findings import Tuning
-from dbcache.config.profile import MAX_STEPS, VERSION, Identity
-from dbcache.forecast import constants
-from dbcache.forecast.path import Array
+from dbcache.config import DBCacheConfig
+from dbcache.config.conditions import Conditions
+from dbcache.config.findings import Weights
+from dbcache.engine.installation import held_reports
+from dbcache.forecast.path import Array, Path
 from dbcache.stepcache.recording import Recording
 
 T = TypeVar("T")
-Generate = Callable[[Recording, bool], Any]  # with True, it returns the pictures
-Arrays = dict[str, Any]
-TRIAL_FORMAT = 2  # trials that were stored in another are not resumed
-PROBED_STEPS = 2  # each expert's first
+
+PROBED_STEPS = 2  # enough for each expert's first
 
 _UNFOLLOWED = (
-    "calibrate needs calls that run a whole loop of several steps, through a scheduler that it can follow, such as "
-    "flow-matching Euler, UniPC, DPM-Solver or DDIM; in ComfyUI, one that DBCache speeds up. With another, use "
-    "speedup= without a profile"
+    "calibration needs requests that run a whole loop of several steps, through a scheduler that it can follow, such "
+    "as flow-matching Euler, UniPC, DPM-Solver or DDIM. With another, use speedup= without a profile"
+)
+_OTHER_NOISE = (
+    "a request began from other noise or another latent when it ran again. Draw its noise with torch or from a fixed "
+    "seed, and do not change its inputs in place"
 )
 
 
-class Workshop:
-    """What the calls of one calibration share. `on_run` is told each run's work, in uncached generations."""
-
-    def __init__(
-        self, experts: Mapping[str, Identity], ranks: SyncGroup, on_run: Callable[[float], None] = lambda work: None
-    ) -> None:
-        self.experts, self.ranks, self.on_run, self.store = experts, ranks, on_run, Store(writes=ranks.logs)
-
-    def agreed(self, value: T) -> T:
-        """The first rank's. Ranks may round differently, and must still run the same trials."""
-        return next(iter(self.ranks.gather(value).values()))
+class Run(NamedTuple):
+    recording: Recording
+    samples: list[Sample] | None  # None if the result is unreadable, and on ranks that do not score
 
 
-@dataclass(frozen=True)
-class Trial:
-    """Each array has a row for each sample."""
+class Outcome(NamedTuple):
+    """Of one trial."""
 
-    tuning: Tuning
-    plan: list[int]  # the steps that were first planned
-    required: list[int]
-    error: Array  # |result - uncached| / |uncached|
+    scores: Array  # a row for each sample
+    plan: Array  # the steps that were first planned
     gram: Array  # for `fit_mixes`
-    scores: Array  # of the pictures, if this call has a judge
-
-
-class Call:
-    """One request. `generate` runs it under a recording's config, from the same noise each time."""
-
-    def __init__(self, generate: Generate, shop: Workshop, name: str | None = None) -> None:
-        """A call is known by its uncached run. If a `name` tells what acts later, its first step is enough."""
-        self._generate: Generate | None = generate
-        self._shop = shop
-        self.judge: Callable[[Any, Any], Array] | None = None  # of the uncached pictures and a trial's
-        self.trials: dict[Tuning, Trial] = {}
-        probe, _ = self._run(DBCacheConfig(speedup=1 if name is None else MAX_STEPS), None)
-        self.prior, self.noise = probe.prior, probe.x[0]
-        conditions = dict(shop.agreed(probe.conditions))
-        self.profile = Profile(version=VERSION, experts=tuple(shop.experts.items()), **conditions)
-        facts = f"{TRIAL_FORMAT}{name}{self.profile.model_dump_json()}{constants.CONSTANTS}"
-        self.key = shop.agreed(_digest(facts.encode(), np.stack(probe.x).tobytes()))
-        self._x: Array | None = shop.agreed(np.stack(probe.x)) if name is None else None
-        self._pictures: Any = None
 
     @property
-    def samples(self) -> int:
-        return len(self.noise)
+    def samples(self) -> list[Score]:
+        return [Score(*row) for row in self.scores.tolist()]
+
+
+class Probe(NamedTuple):
+    """What the cheapest run of a request shows."""
+
+    key: str  # it changes with the weights, the decoder, the prompt, the seed and any callback
+    noise: Array
+    conditions: Conditions
+    path: Path
+    required: list[int]  # the steps that any plan must compute
+    weights: Weights
+    seconds: float  # of the whole run
+    step_seconds: float  # that one more computed step would add
 
     @property
     def steps(self) -> int:
-        return len(self.profile.levels)
+        return len(self.conditions.levels)
 
-    def uncached(self) -> Array:
-        """The sketches of x, before each step and at the end."""
-        if self.judge is not None and self._pictures is None:
-            self._pictures = self._shop.store.load(self.key, "pictures.npy")
-        if self._shop.agreed(self.judge is not None and self._pictures is None):
-            self._x = self._kept("uncached", self._record, anew=True)["x"]
-        elif self._x is None:
-            self._x = self._kept("uncached", self._record)["x"]
-        if not np.isfinite(self._x).all():
-            raise ValueError("the model gave NaN or infinity without the cache: check its dtype and the calls")
-        return self._x
 
-    def trial(self, tuning: Tuning) -> Trial:
-        tuning = Tuning(speedup=tuning.speedup, plan=tuning.plan, mixes=tuning.mixes)
-        if tuning not in self.trials:
-            self.uncached()
-            found = self._kept(_digest(tuning.model_dump_json().encode()), lambda: self._try(tuning))
-            steps = {name: found.pop(name).tolist() for name in ("plan", "required")}
-            self.trials[tuning] = Trial(tuning, **steps, **found)
-        return self.trials[tuning]
+class Trials(Generic[T]):
+    """All the runs of one request. Every rank runs them, and gets the first rank's findings."""
 
-    def close(self) -> None:
-        """Let go of the request. The trials so far can still be read."""
-        self._generate = self._x = self._pictures = None
+    def __init__(
+        self,
+        generate: Callable[[Recording], T],
+        weights: Callable[[], Weights],
+        *,
+        pictures: Callable[[T], Any] | None = None,
+        seed: int | None = None,
+    ) -> None:
+        """`generate` runs the request under a recording's config. `pictures` decodes its result."""
+        self._generate = generate
+        self._weights = weights
+        self._pictures = pictures
+        self._replay = Replay(seed)
+        self._uncached: list[T] = []  # the result, once there is one
 
-    def discard(self) -> None:
-        self.close()
-        self._shop.store.discard(self.key)
+    def uncached_result(self) -> T:
+        """The request's last run is always the uncached one."""
+        if not self._uncached:
+            self._uncached.append(self._generate_again(Recording(DBCacheConfig(enabled=False))))
+        return self._uncached[0]
 
-    def _record(self) -> Arrays:
-        recording, pictures = self._run(DBCacheConfig(speedup=1), self.noise)
-        if self.judge is not None and self._shop.ranks.logs:
-            self._shop.store.save(self.key, "pictures.npy", lambda file: np.save(file, pictures))
-            on_disk = self._shop.store.load(self.key, "pictures.npy")
-            self._pictures = pictures if on_disk is None else on_disk
-        return {"x": np.stack(recording.x)}
+    def probe(self, floor: Floor, ranks: SyncGroup) -> Probe:
+        began = time.perf_counter()
+        recording, samples = self._try(DBCacheConfig(computed_steps=PROBED_STEPS), ranks)
+        seconds = time.perf_counter() - began
+        is_unreadable = ranks.of_first(samples is None)
+        if floor.limits and is_unreadable:
+            raise ValueError(NEEDS_PICTURES)
+        assert recording.conditions is not None and recording.path is not None
+        measured = (floor.ssim is not None, floor.perceptual is not None)
+        facts = f"{code_digest()}{measured}{recording.conditions.model_dump_json()}"
+        durations = np.diff(recording.times)  # from the second step on
+        computed = durations[recording.plan[-1] - 1]
+        probe = Probe(
+            key=_digest(facts.encode(), *(each.tobytes() for each in [*recording.x, *(samples or ())])),
+            noise=recording.x[0],
+            conditions=recording.conditions,
+            path=recording.path,
+            required=recording.required,
+            weights=self._weights(),
+            seconds=seconds,
+            step_seconds=float(max(computed - np.median(durations), computed / 4)),
+        )
+        # A path holds functions, which cannot be sent to another rank.
+        return ranks.of_first(probe._replace(path=None))._replace(path=recording.path)  # type: ignore[arg-type]
 
-    def _try(self, tuning: Tuning) -> Arrays:
-        profile = self.profile.model_copy(update={"tunings": (tuning,)})
-        recording, pictures = self._run(DBCacheConfig(speedup=tuning.speedup, profile=profile), self.noise)
-        uncached = self._x
-        assert uncached is not None
-        error = np.linalg.norm(recording.x[-1] - uncached[-1], axis=1) / (np.linalg.norm(uncached[-1], axis=1) + 1e-30)
-        ends = [*recording.plan[1:], self.steps] if len(recording.terms) == len(recording.plan) else []
-        return {
-            "plan": np.array(recording.plan),
-            "required": np.array(recording.required, dtype=int),
-            "error": np.nan_to_num(error, nan=1e3).clip(1e-7, 1e3),
-            "gram": gram_of(recording.terms, [uncached[end] - recording.x[end] for end in ends], self.samples),
-            "scores": self.judge(self._pictures, pictures) if self.judge and self._shop.ranks.logs else np.zeros(0),
-        }
+    def measure(
+        self, probe: Probe, configs: Sequence[DBCacheConfig], scorer: Scorer, ranks: SyncGroup, store: Store
+    ) -> list[Outcome]:
+        """Run the trials that the store lacks, and then the uncached run that they are compared with."""
+        names = [f"{_digest(config.model_dump_json().encode())}.npz" for config in configs]
+        stored = ranks.of_first({name: store.load(probe.key, name) for name in names if ranks.logs})
+        outcomes = {name: Outcome(**arrays) for name, arrays in stored.items() if arrays is not None}
+        missing = {name: config for name, config in zip(names, configs, strict=True) if name not in outcomes}
+        if missing:
+            runs = {name: self._try(config, ranks) for name, config in missing.items()}
+            reference = self._run_uncached(ranks)
+            measured = _on_first_rank(ranks, lambda: _compare(probe, runs, reference, scorer))
+            for name, outcome in measured.items() if ranks.logs else ():
+                store.save(probe.key, name, outcome._asdict())
+            outcomes |= measured
+        return [outcomes[name] for name in names]
 
-    def _run(self, config: DBCacheConfig, noise: Array | None) -> tuple[Recording, Any]:
-        assert self._generate is not None
-        output = self._generate(recording := Recording(config), self.judge is not None)
+    def _try(self, config: DBCacheConfig, ranks: SyncGroup) -> Run:
+        recording = Recording(config)
+        with hooks.bound(held_reports, []):
+            result = self._generate_again(recording)
+        return self._read(recording, result, ranks)
+
+    def _run_uncached(self, ranks: SyncGroup) -> Run:
+        recording = Recording(DBCacheConfig(speedup=1))
+        self._uncached = [self._generate_again(recording)]
+        return self._read(recording, self._uncached[0], ranks)
+
+    def _generate_again(self, recording: Recording) -> T:
+        return self._replay.run(lambda: self._generate(recording))
+
+    def _read(self, recording: Recording, result: T, ranks: SyncGroup) -> Run:
         if not recording.is_complete:
             raise ValueError(_UNFOLLOWED)
-        if noise is not None and not self._shop.agreed(
-            np.allclose(recording.x[0], noise, atol=0.05 * np.abs(noise).max())
-        ):
-            raise ValueError("a call began from other noise when it ran again: give it a seed of its own")
-        self._shop.on_run(len(recording.plan) / len(recording.conditions.levels))
-        return recording, output
-
-    def _kept(self, name: str, measure: Callable[[], Arrays], *, anew: bool = False) -> Arrays:
-        shop, name = self._shop, f"{name}{'-judged' * (self.judge is not None)}.npz"
-        found: Arrays | None = None if anew else shop.agreed(shop.store.load(self.key, name))
-        if found is None:
-            found = measured = shop.agreed(measure())
-            shop.store.save(self.key, name, lambda file: np.savez(file, **measured))
-        return found
+        pictures = self._pictures
+        decoded = result if pictures is None else self._replay.run(lambda: pictures(result))
+        try:
+            samples = read_samples(decoded) if ranks.logs else None
+        except (TypeError, ValueError):
+            samples = None
+        if samples is not None and len(samples) > len(recording.x[0]) == 1:  # one sample, with no batch axis
+            samples = [np.stack(samples)]
+        return Run(recording, samples)
 
 
-@dataclass(frozen=True, eq=False)
-class Case:
-    """Some samples of a call: all of them, unless the calls are too few to divide."""
-
-    call: Call
-    rows: list[int]
-
-    @classmethod
-    def of(cls, call: Call) -> "Case":
-        return cls(call, list(range(call.samples)))
-
-
-def unfit(call: Call, earlier: Sequence[Case]) -> str | None:
-    """Why a call cannot join the others."""
-    if any(call.key == case.call.key for case in earlier):
-        return "it repeats an earlier one: change its prompt or its seed"
-    differences = earlier[0].call.profile.differences(call.profile) if earlier else []
-    return f"the first had {' and '.join(differences)}" if differences else None
-
-
-def halves(cases: Sequence[Case], most: int) -> tuple[list[Case], list[Case]]:
-    """The cases to learn from, `most` at the most, and those to check on."""
-    if len(cases) == 1 and (middle := len(cases[0].rows) // 2):
-        return [Case(cases[0].call, cases[0].rows[:middle])], [Case(cases[0].call, cases[0].rows[middle:])]
-    count = min(len(cases) // 2, most)
-    return list(cases[:count]), list(cases[count:])
+def _compare(probe: Probe, runs: dict[str, Run], reference: Run, scorer: Scorer) -> dict[str, Outcome]:
+    """Where a request returns nothing that can be read, the sketches of its last latent are scored."""
+    uncached = reference.recording.x
+    if not np.any(uncached[-1]):  # a sketch has 0 for whatever is not finite
+        raise ValueError(NOT_FINITE.format("latents", "the model's dtype and the request"))
+    for run in (*runs.values(), reference):
+        if not np.allclose(run.recording.x[0], probe.noise, atol=0.05 * np.abs(probe.noise).max()):
+            raise ValueError(_OTHER_NOISE)
+    scorer.check_reference(_samples_of(reference))
+    outcomes = {}
+    for name, run in runs.items():
+        recording = run.recording
+        ends = [*recording.plan[1:], probe.steps] if len(recording.terms) == len(recording.plan) else []
+        outcomes[name] = Outcome(
+            scores=scorer(_samples_of(reference), _samples_of(run)),
+            plan=np.array(recording.plan),
+            gram=gram_of(recording.terms, [uncached[end] - recording.x[end] for end in ends], len(probe.noise)),
+        )
+    return outcomes
 
 
-def measured(cases: Sequence[Case], tuning: Tuning, name: str = "error") -> Array:
-    """One of a trial's arrays, for all samples of these cases."""
-    return np.concatenate([getattr(case.call.trial(tuning), name)[case.rows] for case in cases])
+def _samples_of(run: Run) -> list[Sample]:
+    return run.samples or list(run.recording.x[-1].astype(np.float32))
+
+
+def _on_first_rank(ranks: SyncGroup, work: Callable[[], T]) -> T:
+    """Every rank gets its result, or its error."""
+    found: Any = None
+    try:
+        found = work() if ranks.logs else None
+    except Exception as error:
+        found = error
+    found = ranks.of_first(found)
+    if isinstance(found, Exception):
+        raise found
+    return found  # type: ignore[no-any-return]
 
 
 def _digest(*parts: bytes) -> str:
-    return hashlib.sha256(b"".join(parts)).hexdigest()[:24]
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()[:24]

@@ -1,144 +1,159 @@
-"""Tuning one speedup: search the plan and fit the shifts on some cases, and choose among the results on others."""
+"""Tuning the plans: some requests fit a clock and shifts, and later ones choose between those and the default."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Real
-from typing import Any
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from dbcache.calibration import verdict
-from dbcache.calibration.search import Plan, Seen, Space
-from dbcache.calibration.shifts import fit_mixes
-from dbcache.calibration.trials import PROBED_STEPS, Call, Case, Trial, Workshop, measured
-from dbcache.config.findings import TERMS, Tuning
-from dbcache.config.profile import MAX_STEPS
-from dbcache.forecast.plan import steps_within
+from dbcache.calibration.clocks import CLOCKS, ClockFit
+from dbcache.calibration.shifts import Mixes, Plan, ShiftFit
+from dbcache.calibration.trials import Outcome, Probe
+from dbcache.calibration.verdict import Pair
+from dbcache.config.conditions import MAX_STEPS
+from dbcache.config.findings import FittedClock, Tuning
+from dbcache.forecast.plan import best_plan, steps_within
+from dbcache.forecast.prior import Clock, Prior
+from dbcache.stepcache.planner import FEWEST_STEPS
 
 SPEEDUPS = (3.0, 4.0)
-FIRST_WORK, MORE_WORK = 5, 2  # uncached generations for each call: for the first speedup, and for each further one
-CHECKS = 3  # trials of a call that checks: the default, and two challengers
-ROUNDS = 3  # of fitting the shifts
-WORST_COUNTED = -12.0  # dB. That a plan is worse still says nothing of its neighbours
+FOR_FEW_STEPS = (2.0, 1.33)  # where the usual speedups would leave too few
 
 
-def read_speedups(speedups: Any) -> list[float]:
+class Setting(NamedTuple):
+    """Of one trial."""
+
+    speedup: float
+    clock: Clock | None = None
+    plan: Plan = ()  # only beside mixes
+    mixes: Mixes = ()
+
+    def tuning(self, steps: int) -> Tuning:
+        digits = "".join("1" if step in self.plan else "0" for step in range(steps)) if self.plan else ""
+        return Tuning(speedup=self.speedup, plan=digits, mixes=self.mixes)
+
+
+def read_speedups(speedups: Any) -> list[float] | None:
+    if speedups is None:
+        return None
     given = list(speedups) if isinstance(speedups, Iterable) else []
     if not given or not all(isinstance(each, Real) and 1 < float(each) <= MAX_STEPS for each in given):
         raise ValueError(f"speedups is {speedups!r}, but must be a list of numbers above 1, such as [3, 5]")
     return list(dict.fromkeys(map(float, given)))
 
 
-def tuners_for(speedups: Iterable[float], shop: Workshop) -> list["Tuner"]:
-    tuners: list[Tuner] = []
-    for speedup in speedups:
-        tuners.append(Tuner(speedup, shop, [*tuners]))
-    return tuners
+def plan_of(setting: Setting, probe: Probe) -> Plan:
+    """The steps that it will compute. Two clocks often give one plan, which then needs only one trial."""
+    if setting.plan:
+        return setting.plan
+    count = max(steps_within(probe.steps, setting.speedup), 2 if probe.path.switch else 1)
+    prior = Prior(probe.path, probe.conditions.size, setting.clock)
+    return (0, *best_plan(prior, 0, 1, count - 1, probe.required))
 
 
 class Tuner:
-    def __init__(self, speedup: float, shop: Workshop, others: Sequence["Tuner"] = ()) -> None:
-        """What the `others` have seen, at their speedups, guides the search."""
-        self.default, self._shop, self._others = Tuning(speedup=speedup), shop, others
-        self._cases: list[Case] = []
-        self._errors: dict[tuple[Case, Plan], np.ndarray] = {}  # with no shifts
-        self._space: Space | None = None
+    """At each `decide`, the candidates of the time before meet the default on the requests that have come since."""
 
-    def trials_for(self, call: Call, *, last_uncached: bool = False) -> float:
-        """How many trials the work for one call pays for. The first speedup pays for the uncached runs too."""
-        work = MORE_WORK if self._others else FIRST_WORK - 1 - last_uncached - PROBED_STEPS / call.steps
-        return work * call.steps / max(steps_within(call.steps, self.default.speedup), PROBED_STEPS)
+    def __init__(self, speedups: Sequence[float] | None, first: Probe) -> None:
+        """Shifts are fitted for the schedule of the `first` request."""
+        self._speedups = speedups
+        self._first = first
+        self._requests = 0
+        self._on_schedule = 0  # the requests that share the first one's
+        self._clock_fit = ClockFit()
+        self._shift_fits = {speedup: ShiftFit() for speedup in self.speedups_for(first)}
+        self._candidate_clock: Clock | None = None
+        self._candidate_shifts: list[Setting] = []
+        self._clock_pairs: list[Pair] = []
+        self._shift_pairs: dict[Setting, list[Pair]] = {}
+        self._clock_pairs_at: dict[float, list[Pair]] = {}  # on the shifts' schedule, by speedup
+        self.clock: FittedClock | None = None
+        self._winners: dict[float, Tuning] = {}
 
-    def tune(self, fitted: Sequence[Case], unseen: Sequence[Case]) -> Tuning:
-        if not fitted:
-            return self.default
-        # The calls that only check cost little, which leaves more for the others.
-        checking, paid = (
-            {case.call for case in unseen} - {case.call for case in fitted},
-            self.trials_for(fitted[0].call),
-        )
-        if paid < CHECKS:
-            return self.default
-        trials = int(paid + (paid - CHECKS) * min(len(checking) / len(fitted), 1)) - 1
-        return self.choose(self.learn(fitted, trials, min(ROUNDS, trials // 2)), unseen)
+    @property
+    def tunings(self) -> tuple[Tuning, ...]:
+        """For each speedup, unless the requests share no schedule."""
+        if 2 * self._on_schedule <= self._requests:
+            return ()
+        return tuple(self._winners.get(speedup, Tuning(speedup=speedup)) for speedup in self._shift_fits)
 
-    def learn(self, cases: Sequence[Case], trials: int, rounds: int) -> list[Tuning]:
-        """The challengers, after so many `trials` of each case, beside the default. `rounds` of them fit shifts."""
-        first = cases[0].call.trial(self.default)
-        space = self._space = self._space or Space(cases[0].call.prior, tuple(first.plan), first.required)
-        self._cases += cases
-        for case in cases:
-            self._try(space, case, space.default)
-        for_leader = len(self._cases) > 1  # which may have run on other cases alone
-        for case in [*cases] * (trials - rounds - for_leader):
-            done = [plan for each, plan in self._errors if each is case]
-            if plan := self._shop.agreed(space.to_try(self._leader(space), done, self._seen())):
-                self._try(space, case, plan)
-        leader = self._shop.agreed(self._leader(space)) if trials > 0 else space.default
-        for case in cases:
-            self._try(space, case, leader)
-        challengers = [self._tuning(space, leader), self._with_shifts(space, leader, cases, rounds)]
-        return [each for each in dict.fromkeys(challengers) if each != self.default]
+    def speedups_for(self, probe: Probe) -> list[float]:
+        if self._speedups is not None:
+            return list(self._speedups)
+        usual = [each for each in SPEEDUPS if steps_within(probe.steps, each) >= FEWEST_STEPS]
+        return usual or [each for each in FOR_FEW_STEPS if steps_within(probe.steps, each) >= FEWEST_STEPS][:1]
 
-    def forget(self, case: Case) -> None:
-        self._cases = [each for each in self._cases if each is not case]
-        self._errors = {key: error for key, error in self._errors.items() if key[0] is not case}
-        self._space = self._space if self._cases else None
+    def settings_to_try(self, probe: Probe, *, fits: bool) -> Iterator[Setting]:
+        """The most needed come first: those that check a candidate, and then those that the fits learn from."""
+        speedups = self._speedups_in_turn(probe)
+        shifts = self._candidate_shifts if self._has_schedule(probe) else []
+        for speedup in speedups:
+            candidates = [each for each in shifts if each.speedup == speedup]
+            if self._candidate_clock is not None:
+                candidates.append(Setting(speedup, self._candidate_clock))
+            if candidates:
+                yield from [Setting(speedup), *candidates]
+        if not fits or not speedups:
+            return
+        yield Setting(speedups[0])
+        if self._has_schedule(probe):
+            yield from map(self._fitted_shifts, self._shift_fits)
+        yield from (Setting(speedups[0], clock) for clock in self._clock_fit.most_promising_first())
 
-    def choose(self, challengers: Sequence[Tuning], unseen: Sequence[Case]) -> Tuning:
-        default = measured(unseen, self.default)
-        errors = [measured(unseen, each) for each in challengers]
-        index = verdict.winner(errors, default)
-        best, error = (self.default, default) if index is None else (challengers[index], errors[index])
-        found = {
-            "samples": len(default),
-            "gain": round(float(verdict.gains(error, default).mean()), 2),
-            "worst_gain": round(float(verdict.gains(error.max(), default.max())), 2),
-        }
-        return best.model_copy(update=found)
+    def add(self, probe: Probe, outcomes: Mapping[Setting, Outcome], *, fits: bool) -> None:
+        speedups = self._speedups_in_turn(probe)
+        if self._candidate_clock is not None:
+            checked = [Setting(speedup, self._candidate_clock) for speedup in speedups]
+            self._clock_pairs += _pairs(outcomes, checked)
+            for setting in checked if self._has_schedule(probe) else ():
+                self._clock_pairs_at.setdefault(setting.speedup, []).extend(_pairs(outcomes, [setting]))
+        for setting in self._candidate_shifts:
+            self._shift_pairs.setdefault(setting, []).extend(_pairs(outcomes, [setting]))
+        for clock in CLOCKS if fits and speedups else ():
+            self._clock_fit.add(clock, verdict.quality_gains(_pairs(outcomes, [Setting(speedups[0], clock)])))
+        for setting, outcome in outcomes.items() if fits and self._has_schedule(probe) else ():
+            if setting.speedup in self._shift_fits:
+                plan = tuple(outcome.plan.tolist())
+                self._shift_fits[setting.speedup].add(probe.key, plan, outcome.gram, setting.mixes)
+        self._requests += 1
+        self._on_schedule += not self._first.conditions.differences(probe.conditions)
 
-    def _try(self, space: Space, case: Case, plan: Plan) -> None:
-        self._errors[case, plan] = measured([case], self._tuning(space, plan))
+    def decide(self) -> None:
+        self.clock = None
+        if self._candidate_clock is not None and verdict.wins(self._clock_pairs):
+            self.clock = FittedClock(**self._candidate_clock._asdict(), **dict(verdict.gain_of(self._clock_pairs)))
+        self._winners = {}
+        for setting, pairs in self._shift_pairs.items():
+            rival = self._clock_pairs_at.get(setting.speedup) if self.clock else None
+            if verdict.wins(pairs) and (not rival or verdict.gain_of(pairs).gain > verdict.gain_of(rival).gain):
+                tuning = setting.tuning(self._first.steps)
+                self._winners[setting.speedup] = tuning.model_copy(update=dict(verdict.gain_of(pairs)))
+        self._candidate_clock = self._clock_fit.leader
+        self._candidate_shifts = [each for each in map(self._fitted_shifts, self._shift_fits) if each.mixes]
+        self._clock_pairs = []
+        self._clock_pairs_at = {}
+        self._shift_pairs = {}
 
-    def _tuning(self, space: Space, plan: Plan, mixes: tuple[tuple[float, ...], ...] = ()) -> Tuning:
-        if plan == space.default and not mixes:
-            return self.default
-        digits = "".join("01"[step in plan] for step in range(self._cases[0].call.steps))
-        return Tuning(speedup=self.default.speedup, plan=digits, mixes=mixes)
+    def _has_schedule(self, probe: Probe) -> bool:
+        """Whether a request has the schedule of the shifts, as at least half of those before it had."""
+        return 2 * self._on_schedule >= self._requests and not self._first.conditions.differences(probe.conditions)
 
-    def _leader(self, space: Space) -> Plan:
-        return space.leader(list(dict.fromkeys(plan for _, plan in self._errors)), self._seen())
+    def _speedups_in_turn(self, probe: Probe) -> list[float]:
+        """Each request begins with another, since its budget may not reach them all."""
+        speedups = self.speedups_for(probe)
+        start = self._requests % max(len(speedups), 1)
+        return speedups[start:] + speedups[:start]
 
-    def _seen(self) -> list[Seen]:
-        return [each for tuner in (*self._others, self) for each in tuner._own_seen()]
-
-    def _own_seen(self) -> list[Seen]:
-        if (space := self._space) is None:
-            return []
-        defaults = {case: error for (case, plan), error in self._errors.items() if plan == space.default}
-        typical, seen = float(np.median(np.concatenate(list(defaults.values())))), []
-        for (case, plan), error in self._errors.items():
-            if plan != space.default:
-                gain = max(verdict.merit(error, defaults[case], typical), WORST_COUNTED)
-                seen.append(Seen(space.shape(plan), gain - space.expected(plan), len(plan), id(case.call), len(error)))
-        return seen
-
-    def _with_shifts(self, space: Space, plan: Plan, cases: Sequence[Case], rounds: int) -> Tuning:
-        """The best of the rounds on these cases. Each round fits every case's latest run of the plan."""
-        tried = [self._tuning(space, plan)]
-        for _ in range(rounds):
-            grams, applied = [], []
-            for case in self._cases:
-                if trial := _latest(case, self.default.speedup, plan):
-                    grams += list(trial.gram[case.rows])
-                    applied += len(case.rows) * [trial.tuning.mixes or np.zeros((len(plan), TERMS))]
-            mixes = self._shop.agreed(fit_mixes(np.array(grams), np.array(applied))) if len(grams) > 1 else ()
-            if not np.any(mixes):
-                break
-            measured(cases, tuning := self._tuning(space, plan, mixes))
-            tried.append(tuning)
-        return max(tried, key=lambda each: verdict.merit(measured(cases, each), measured(cases, tried[0])))
+    def _fitted_shifts(self, speedup: float) -> Setting:
+        """For the leading clock's plan. Until there are any, that plan alone."""
+        plain = Setting(speedup, self._clock_fit.leader)
+        plan = plan_of(plain, self._first)
+        mixes = self._shift_fits[speedup].mixes(plan)
+        return Setting(speedup, plan=plan, mixes=mixes) if mixes else plain
 
 
-def _latest(case: Case, speedup: float, plan: Plan) -> Trial | None:
-    alike = (each for each in reversed(case.call.trials.values()) if each.tuning.speedup == speedup)
-    return next((each for each in alike if tuple(each.plan) == plan and each.gram.size), None)
+def _pairs(outcomes: Mapping[Setting, Outcome], settings: Sequence[Setting]) -> list[Pair]:
+    """For each sample, over those of the settings that were tried beside their default."""
+    tried = [each for each in settings if each in outcomes and Setting(each.speedup) in outcomes]
+    own = zip(*(outcomes[each].samples for each in tried), strict=True)
+    default = zip(*(outcomes[Setting(each.speedup)].samples for each in tried), strict=True)
+    return list(map(Pair, own, default))

@@ -10,9 +10,19 @@ from typing_extensions import Self
 
 from dbcache.config.fields import RULE, SECONDARY, Fields, Setting, Settings, unquote
 from dbcache.config.files import read_environment, read_file
+from dbcache.config.findings import SpeedupFloor, StepFloor
 from dbcache.config.keys import read_keys
 from dbcache.config.merging import merged, without_secondary, without_step_cache
-from dbcache.config.rules import FOR_THRESHOLD, MILD, STEP_CACHE, Rule, check_together, rule_of, threshold_settings
+from dbcache.config.rules import (
+    BUDGETS,
+    FOR_THRESHOLD,
+    MILD,
+    STEP_CACHE,
+    Rule,
+    check_together,
+    rule_of,
+    threshold_settings,
+)
 from dbcache.config.variables import switched_off, variable_for
 
 
@@ -74,6 +84,11 @@ class DBCacheConfig(Fields):
     def has_budget(self) -> bool:
         """Whether dbcache plans the steps, for a `speedup` or `computed_steps`."""
         return self.speedup is not None or self.computed_steps is not None
+
+    @property
+    def floor(self) -> StepFloor | SpeedupFloor | None:
+        """The profile's, unless a speedup or a plan beside it waives that."""
+        return self.profile.floor if self.profile is not None and self.rule == "floor" else None
 
     @property
     def forced_steps(self) -> int:
@@ -139,7 +154,7 @@ class DBCacheConfig(Fields):
         if (info.exclude_defaults or info.exclude_unset) and (self.rule or not self.min_steps):
             name = next((name for name in STEP_CACHE if getattr(self, name)), "threshold")
             values.setdefault(name, getattr(self, name))  # or it would load as the default rule
-        unused += ["speedup", "payback"] if self.rule == "floor" else []
+        unused += [*BUDGETS, "payback"] if self.rule == "floor" else []
         return {name: value for name, value in values.items() if name not in unused}
 
     def __eq__(self, other: object) -> bool:
@@ -165,14 +180,18 @@ def unless_switched_off(config: DBCacheConfig) -> DBCacheConfig:
 def _implied_by(rule: Rule, given: Mapping[str, Any]) -> dict[str, Any]:
     """The values that follow from the rule, though nobody gave them."""
     if rule == "floor":
-        return {"rule": rule, "speedup": given["profile"].floor.speedup}
+        budget = given["profile"].floor.budget
+        if "computed_steps" in budget:
+            budget["computed_steps"] = max(budget["computed_steps"], given.get("min_steps", 0))
+        return {"rule": rule, **budget}
     return {"rule": rule, **(MILD if rule is None else {})}
 
 
 def plain_values(config: DBCacheConfig) -> dict[str, Any]:
     """The settings that apply, ready for JSON. A profile is named, not spelled out."""
     profile = config.profile and (config._profile_path or repr(config.profile))
-    return config.model_dump(mode="json", exclude={"profile"}) | {"speedup": config.speedup, "profile": profile}
+    values = config.model_dump(mode="json", exclude={"profile"}) | {"speedup": config.speedup, "profile": profile}
+    return values | ({"computed_steps": config.computed_steps} if config.computed_steps else {})
 
 
 def _nest(flat: dict[str, Any]) -> dict[str, Any]:

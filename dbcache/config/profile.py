@@ -10,16 +10,17 @@ from typing import Annotated, Any, Final, Literal
 from pydantic import ConfigDict, Field, ValidationError, model_serializer, model_validator
 from typing_extensions import Self
 
-from dbcache.config.findings import Held, Record, Tuning
+from dbcache.config.conditions import MAX_STEPS as MAX_STEPS
+from dbcache.config.conditions import Conditions, Numbers, Record, RequestRange
+from dbcache.config.findings import FittedClock, SpeedupFloor, StepFloor, Tuning
 from dbcache.files import read_text, whole
 
 MAX_BYTES = 32 * 2**20  # version 1 takes 20 MB for 1,000 steps
-MAX_STEPS = 2000  # 1,000 of Heun's. Measuring a scheduler takes memory by the square of this
 
-# Checked up to the first fault: a list of them all can take gigabytes.
-Numbers = Annotated[tuple[float, ...], Field(fail_fast=True, max_length=MAX_STEPS + 1)]
-
-VERSION: Final = 4
+VERSION: Final = 5
+OLDEST_THAT_STEERS = 4
+_NEW_KEYS = {4: {"tunings", "floor"}, 5: {"input_size", "range", "clock", "requests"}}  # by the version that added them
+FEWEST_REQUESTS = 8  # with fewer, a fit seldom wins clearly
 
 
 class Identity(Record):
@@ -40,47 +41,22 @@ class Identity(Record):
         return math.dist(self.biases, other.biases) <= 0.25 * math.hypot(*self.biases)
 
 
-class Conditions(Record):
-    """What a request has in common with those that a profile was measured on."""
-
-    scheduler: str
-    levels: Numbers  # each step's sigma
-    switch: int | None  # the second expert's first step
-    size: int = Field(default=1, ge=1)  # the values in one sample's latent
-    guided: bool = False  # whether a step has more than one guidance branch
-    guidance: Annotated[tuple[tuple[str, float], ...], Field(fail_fast=True)] = ()  # the scales, where they are known
-    solver: str = "linear"  # or "clips" or "adds noise"; or a sampler's name, where its weights cannot be measured
-    weights: Numbers = ()  # of each step's v in the result. They tell one solver from another, whatever its name
-
-    def differences(self, other: "Conditions") -> list[str]:
-        """How another request differs, in words. Another aspect ratio changes the size and the levels a little."""
-        found = []
-        if len(self.levels) != len(other.levels):
-            found.append(f"{len(self.levels)} steps, not {len(other.levels)}")
-        elif not _near(self.levels, other.levels, 0.01) or self.switch != other.switch:
-            found.append("other noise levels, or another switch of experts")
-        elif self.solver != other.solver or not _near(self.weights, other.weights, 0.05 / len(self.levels)):
-            found.append(f"another solver ({self.scheduler})")
-        if self.guided != other.guided:
-            found.append("guidance in several branches" if self.guided else "no guidance branches")
-        elif other.guidance and dict(self.guidance) != dict(other.guidance):
-            own, theirs = (" and ".join(f"{name} {scale:g}" for name, scale in each.guidance) for each in (self, other))
-            found.append(f"{own or 'no known guidance scale'}, not {theirs}")
-        if not 0.9 <= other.size / self.size <= 1.1:
-            found.append(f"a latent size of {self.size:,} values, not {other.size:,}")
-        return found
-
-
 class Profile(Conditions):
-    """Made by `dbcache.calibrate`, and used as `enable_cache(pipe, speedup=4, profile=...)`."""
+    """Made by `dbcache.calibrate`, and used as `enable_cache(pipe, speedup=4, profile=...)`.
+
+    Its own conditions are those of its first request. The `tunings` serve that schedule alone.
+    """
 
     # Versions 1 to 3 were measured for another forecaster. Their own keys are kept as they were, and are not read.
     model_config = ConfigDict(extra="allow")
 
-    version: Literal[1, 2, 3, 4] = 1
+    version: Literal[1, 2, 3, 4, 5] = 1
     experts: Annotated[tuple[tuple[str, Identity], ...], Field(fail_fast=True)]
     tunings: Annotated[tuple[Tuning, ...], Field(fail_fast=True)] = ()
-    floor: Held | None = None
+    floor: StepFloor | SpeedupFloor | None = None
+    range: RequestRange | None = None  # of the requests that it was made with
+    clock: FittedClock | None = None  # None where the default stays
+    requests: int = Field(default=0, ge=0)
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
@@ -110,12 +86,22 @@ class Profile(Conditions):
 
     @property
     def finding(self) -> str:
-        """What calibration found, in words: a line for each speedup, and the floor."""
-        found = [*sorted(self.tunings, key=lambda each: each.speedup), *filter(None, [self.floor])]
-        return "\n".join(map(str, found)) or "nothing was measured that steers: the default plan stays"
+        """What calibration found, in words: a line for the clock and for each speedup's shifts, and the floor."""
+        found: list[object] = [self.clock] if self.clock else []
+        found += sorted((each for each in self.tunings if each.plan), key=lambda each: each.speedup)
+        return "\n".join(map(str, filter(None, [*(found or [self._why_default]), self.floor])))
+
+    @property
+    def _why_default(self) -> str:
+        if self.version < OLDEST_THAT_STEERS:
+            return "nothing was measured that steers: the default plan stays"
+        if 0 < self.requests < FEWEST_REQUESTS:
+            return f"the default plan stays. Few requests could check another: give {FEWEST_REQUESTS} or more"
+        return "the default plan stays, since nothing was clearly better on the requests that the fit did not see"
 
     def __repr__(self) -> str:
-        return f"<Profile of {self.experts[0][1]}, {len(self.levels)} steps of {self.scheduler}>"
+        made_with = f"{self.requests} requests" if self.requests else f"{len(self.levels)} steps of {self.scheduler}"
+        return f"<Profile of {self.experts[0][1]}, {made_with}>"
 
     __str__ = __repr__
 
@@ -129,10 +115,18 @@ class Profile(Conditions):
         steps = len(self.levels)
         if steps < 2 or not self.experts or not 0 < (self.switch or 1) < steps:
             raise ValueError("its experts, levels and switch don't fit together")
-        if foreign := self.model_extra if self.version == VERSION else self.model_fields_set & {"tunings", "floor"}:
+        steers = self.version >= OLDEST_THAT_STEERS
+        foreign = {key for version, keys in _NEW_KEYS.items() if version > self.version for key in keys}
+        foreign &= self.model_fields_set
+        foreign |= set(self.model_extra or ()) if steers else set()
+        if foreign:
             raise ValueError(f"version {self.version} has no key {min(foreign)!r:.80}")
-        if self.version == VERSION and len(self.weights) != steps:
+        if steers and len(self.weights) != steps:
             raise ValueError(f"it must have {steps} weights")
+        if self.version == VERSION and self.range is None:
+            raise ValueError("it must have a range")
+        if self.floor is not None and isinstance(self.floor, StepFloor) != (self.version == VERSION):
+            raise ValueError(f"its floor is not one of version {self.version}")
         for plan in filter(None, (tuning.plan for tuning in self.tunings)):
             if len(plan) != steps or plan[self.switch or 0] != "1":
                 raise ValueError(f"a plan must have {steps} digits, and compute each expert's first step")
@@ -149,10 +143,6 @@ def check_replaceable(path: Path, origin: str) -> None:
         if path.is_file() and Profile.load(path):
             return
     raise ValueError(f"{origin} {path} holds something other than a profile: name another file")
-
-
-def _near(values: Numbers, others: Numbers, tolerance: float) -> bool:
-    return all(abs(one - other) <= tolerance for one, other in zip(values, others, strict=True))
 
 
 def _few_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

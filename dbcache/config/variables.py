@@ -13,7 +13,8 @@ logger = logging.getLogger("dbcache.settings")
 OURS = "DBCACHE_"
 SGLANG = "SGLANG_CACHE_DIT_"
 CONFIG = OURS + "CONFIG"
-CALIBRATE = OURS + "CALIBRATE"  # read by the serving stacks' plugins
+CALIBRATE = OURS + "CALIBRATE"  # read by the serving stacks' plugins, as is its floor
+FLOOR_LIMITS = {OURS + "MIN_PSNR": "psnr", OURS + "MIN_SSIM": "ssim", OURS + "MAX_PERCEPTUAL": "perceptual"}
 BINS = (SGLANG + "SCM_COMPUTE_BINS", SGLANG + "SCM_CACHE_BINS")
 EXPERTS = {"": "", "SECONDARY_": SECONDARY}
 SGLANG_NAMES = {
@@ -36,7 +37,7 @@ def read_variables(environ: Mapping[str, str], source: str = "") -> Settings:
     """The settings among these variables. `source` is the `.env` file that they came from."""
     where = f" in {source}" if source else ""
     given = {key: text for key, text in environ.items() if key.startswith((OURS, SGLANG)) and unquote(text)}
-    known = [*OUR_NAMES, *SGLANG_NAMES, *BINS, CONFIG, CALIBRATE]
+    known = [*OUR_NAMES, *SGLANG_NAMES, *BINS, CONFIG, CALIBRATE, *FLOOR_LIMITS]
     for key in given:
         if key not in known and not key.startswith(DMD):
             hint = suggest(key, known, prefix=OURS if key.startswith(OURS) else SGLANG)

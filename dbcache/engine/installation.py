@@ -14,12 +14,19 @@ from dbcache.config import DBCacheConfig
 from dbcache.config.model import plain_values, unless_switched_off
 from dbcache.engine.request import Request
 from dbcache.engine.target import Target
-from dbcache.stats import Stats
+from dbcache.stats import Note, Reason, Stats, logger
+from dbcache.stepcache.profiles import outside_floor
 from dbcache.stepcache.recording import current_recording
 
 # These follow the caller: the thread or the asyncio task.
 _overrides = ContextVar[tuple[tuple["Installation", Mapping[str, Any]], ...]]("dbcache_overrides", default=())
 _stats = ContextVar[Mapping["Installation", Stats]]("dbcache_stats")
+held_reports = ContextVar[list[Stats] | None]("dbcache_held_reports", default=None)  # while a request is replayed
+can_be_audited = ContextVar("dbcache_can_be_audited", default=False)
+
+_NOT_AUDITED = Note(
+    "audit_unavailable", "this loop is never audited, since dbcache cannot run it again. Run it by cache.audited(...)"
+)
 
 
 @dataclass(eq=False)
@@ -53,6 +60,16 @@ class Installation:
         _stats.set(WeakKeyDictionary({**_stats.get({}), self: stats}))
         return stats
 
+    def report(self, stats: Stats) -> None:
+        """Give a request's stats to `on_request`. Whoever replays a request holds them back, to report it once."""
+        if (held := held_reports.get()) is not None:
+            held.append(stats)
+        elif (on_request := self.find_callback()) is not None:
+            try:
+                on_request(stats)
+            except Exception:
+                logger.exception("the on_request callback failed; the request is not affected")
+
     def open_request(self, schedule: Schedule, timesteps: TimestepReader, *, is_scoped: bool) -> Request | None:
         """None for a single step, which is a server's warm-up and leaves no trace."""
         config = self.config_in_force()
@@ -61,7 +78,7 @@ class Installation:
         if schedule.steps <= 1:
             ranks.require_same({"the number of steps": schedule.steps, "an error": None})
             return None
-        return Request(
+        request = Request(
             config,
             schedule,
             experts,
@@ -71,3 +88,9 @@ class Installation:
             recording=current_recording.get(),
             may_be_abandoned=not is_scoped,
         )
+        if config.enabled and config.audit and not can_be_audited.get():
+            request.note(_NOT_AUDITED)
+        if config.enabled and config.floor and (checked_with := config.floor.difference(self.target.weights())):
+            request.note(outside_floor(f"the floor was checked with {checked_with}"))
+            request.stop_caching(Reason.OUTSIDE_FLOOR)
+        return request

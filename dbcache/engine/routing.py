@@ -14,9 +14,11 @@ from dbcache import hooks
 from dbcache.adapters import schedulers
 from dbcache.adapters.calls import guidance_of
 from dbcache.adapters.models import parameters_of
+from dbcache.adapters.replay import copy_arguments
 from dbcache.adapters.schedulers import Schedule
 from dbcache.adapters.tensors import named_arguments
 from dbcache.engine.calls import ModelCall
+from dbcache.engine.audit import run_audited
 from dbcache.engine.entry import Arguments
 from dbcache.engine.installation import Installation
 from dbcache.engine.ownership import give, keep_unscoped, lock, owned_by
@@ -130,8 +132,17 @@ def _watch(session: Session, scheduler: Any) -> None:
 def _call_pipeline(method: Method, pipe: Any, args: Args, kwargs: Kwargs) -> Any:
     if (installation := installation_of(pipe)) is None:
         return method(*args, **kwargs)
-    with pipeline_call(installation, guidance_of(hooks.plain_class(pipe).__call__, (pipe, *args), kwargs)):
-        return method(*args, **kwargs)
+    guidance = guidance_of(hooks.plain_class(pipe).__call__, (pipe, *args), kwargs)
+
+    def generate(args: Args, kwargs: Kwargs) -> Any:
+        with pipeline_call(installation, guidance):
+            return method(*args, **kwargs)
+
+    return run_audited(
+        installation,
+        functools.partial(generate, args, kwargs),
+        copy=lambda: functools.partial(generate, copy_arguments(args), copy_arguments(kwargs)),
+    )
 
 
 def _call_model(method: Method, model: nn.Module, args: Args, kwargs: Kwargs) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from dbcache.adapters.replay import outside_replay
 from dbcache.adapters.schedulers import Schedule
 from dbcache.adapters.timesteps import Position, TimestepReader
 from dbcache.engine.callers import GeneratorFrame
@@ -148,7 +149,8 @@ class Session:
             self.count_stray_call()
             return call.run()
         self._stray_calls = 0
-        return self.request.on_model_call(call)
+        with outside_replay():
+            return self.request.on_model_call(call)
 
     def count_stray_call(self) -> None:
         """A few calls outside any request are a server's warm-up. More are a loop that we fail to see."""
@@ -159,8 +161,5 @@ class Session:
     def _report(self) -> None:
         stats = self._unreported
         self._unreported = None
-        if stats is not None and (on_request := self.installation.find_callback()) is not None:
-            try:
-                on_request(stats)
-            except Exception:
-                logger.exception("the on_request callback failed; the request is not affected")
+        if stats is not None:
+            self.installation.report(stats)

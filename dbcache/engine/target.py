@@ -12,7 +12,9 @@ from dbcache.adapters.distributed import SyncGroup
 from dbcache.adapters.experts import Expert, describe, identify
 from dbcache.adapters.models import block_paths, find_blocks, find_experts, find_stacks
 from dbcache.adapters.parallel import find_ranks
+from dbcache.adapters.weights import describe_weights
 from dbcache.config import DBCacheConfig
+from dbcache.config.findings import Weights
 from dbcache.config.profile import Identity
 
 
@@ -74,6 +76,11 @@ class Target:
     def identities(self) -> dict[str, Identity]:
         models = self.models().items()
         return {name: identify(model, find_blocks(model, self._paths.get(name))) for name, model in models}
+
+    def weights(self) -> Weights:
+        """As the first rank has them."""
+        experts = [(model, find_blocks(model, self._paths.get(name))) for name, model in self.models().items()]
+        return self.ranks().of_first(describe_weights(experts))
 
     def ranks(self, config: DBCacheConfig | None = None) -> SyncGroup:
         """Ranks with other guidance branches must agree only where the cache corrects their shared latent."""

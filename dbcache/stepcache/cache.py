@@ -46,7 +46,7 @@ class StepCache:
         self._ranks = ranks
         self._record = record
         self._note = note
-        self._profile = ProfileUse(config, recording, note)
+        self._profile = ProfileUse(config, ranks, recording, note)
         self._planner = Planner(config, loop, self._profile, note)
         self._outputs = Outputs(loop, ranks, recording, note)
         self._controlnet = ControlNet()
@@ -72,7 +72,9 @@ class StepCache:
         self._controlnet.open_step()
         outputs.set_loop(loop)
         begins = bool(planner.computed) and not self._has_begun
-        if begins and not self._profile.begin(loop, outputs.size, planner.planned_count):
+        if not planner.computed:
+            self._profile.measure_inputs(call.arguments)
+        if begins and not self._profile.begin(loop, outputs.size, outputs.ranks.shards, planner.planned_count):
             planner.without_profile()
         if begins and loop.path.adds_noise:
             self._heed_added_noise()

@@ -43,6 +43,7 @@ class Planner:
         self._note = note
         self._steps = loop.path.steps
         self._ends_clean = loop.path.sigma[-1] < loop.path.sigma[-2] / 4  # with one long step
+        self._count = config.computed_steps
         self._speedup = config.speedup and self._limited(config.speedup, config.min_steps)
         pinned = fit_mask(config.plan, self._steps, loop.order, "plan")
         self.plan = [step for step, computes in enumerate(pinned) if computes] or [0]  # the rest follows step 0
@@ -59,8 +60,8 @@ class Planner:
     @property
     def planned_count(self) -> int | None:
         """How many steps the budget holds, if each costs the same. None for a pinned plan."""
-        if self._config.computed_steps is not None:
-            return min(self._config.computed_steps, self._steps)
+        if self._count is not None:
+            return min(self._count, self._steps)
         return steps_within(self._steps, self._speedup) if self._speedup else None
 
     @property
@@ -73,9 +74,9 @@ class Planner:
         return next((planned for planned in self.plan if planned > step), self._steps)
 
     def without_profile(self) -> None:
-        """Whoever gave nothing but a profile that does not fit gets the mild default, or a lower speedup."""
-        if self._config.rule == "floor" and self._speedup:
-            self._speedup = self._limited(min(self._speedup, MILD["speedup"]), int(MILD["min_steps"]))
+        """A floor is a promise, which only the uncached run keeps for a request that it was not checked on."""
+        if self._config.rule == "floor":
+            self.compute_all()
 
     def require(self, step: int, *, turns: bool) -> None:
         self._asked_for.append(step)
@@ -84,6 +85,7 @@ class Planner:
             self._planned_for = None
 
     def compute_all(self) -> None:
+        self._count = None
         self._speedup = 1
 
     def open_step(self) -> None:
@@ -104,7 +106,7 @@ class Planner:
             return False
         self._planned_for = loop.path, reuses
         required = self._required(loop, count, reuses)
-        prior = Prior(loop.path, size)
+        prior = Prior(loop.path, size, self._profile.clock)
         for turn in self._turns:
             since = (np.arange(self._steps + 1) - turn).clip(min=0) / self._steps
             prior.tau = prior.tau - TURN * np.expm1(-since / TURN_LENGTH)
@@ -133,7 +135,7 @@ class Planner:
     def conclude(self, further_calls: int = 0) -> None:
         """After the last step, say what could not be held. That step may still skip some `further_calls`."""
         config = self._config
-        count = config.computed_steps
+        count = self._count
         if count is not None:
             budget = f"computed_steps={count}"
             missed = len(self.computed) > count
@@ -154,8 +156,8 @@ class Planner:
 
     def _affordable(self, step: int) -> int:
         """How many more steps may compute, if later ones have as many stages as the last, or the mean if lower."""
-        if self._config.computed_steps is not None:
-            return self._config.computed_steps - len(self.computed)
+        if self._count is not None:
+            return self._count - len(self.computed)
         assert self._speedup
         work = self._work_done[-1] if self._work_done else StepWork()
         later = self._work_done[1:] or [work]  # the first step is no guide: Heun's has one call, and the rest two
@@ -185,7 +187,9 @@ class Planner:
         return max(min(speedup, self._steps / max(min_steps, 1e-9)), 1)
 
     def _warn_of_too_few_steps(self, budget: str) -> None:
-        is_long = self._steps > MILD["min_steps"] and self._config.rule != "floor"
+        if self._config.rule == "floor":  # it has been measured
+            return
+        is_long = self._steps > MILD["min_steps"]
         fewest = FEWEST_OF_A_LONG_RUN if is_long else FEWEST_STEPS
         if len(self.computed) < min(fewest, self._steps) and self._blocks_run < self._blocks_total:
             text = f"{self._steps} steps cannot bear {budget}: expect a poor picture from fewer than {fewest} computed"

@@ -14,7 +14,9 @@ from dbcache.integrations.comfyui.caches import BlockWatch
 from dbcache.integrations.comfyui.follower import Evaluation, Follower
 from dbcache.integrations.comfyui.job import Job
 from dbcache.integrations.comfyui.report import Report
+from dbcache.integrations.comfyui.sampling import weights_of
 from dbcache.stats import Note, logger
+from dbcache.stepcache.profiles import outside_floor
 from dbcache.stepcache.recording import Recording
 
 _OTHER_CACHE = "another node skips the model's work too. Remove or bypass that cache, or DBCache"
@@ -48,6 +50,9 @@ class Run:
         self._reports = 0  # since the last model call
         if why := job.why_uncached():
             self._give_up(why)
+        elif config.floor and (checked_with := config.floor.difference(weights_of(job.guider))):
+            self._is_following = False
+            self._note(outside_floor(f"the floor was checked with {checked_with}"))
 
     @contextmanager
     def guider_call(self, sigma: Any) -> Iterator[None]:

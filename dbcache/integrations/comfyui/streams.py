@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -15,10 +16,16 @@ from dbcache.forecast.prediction import LEAST_SIGMA, Conversion, Prediction
 from dbcache.integrations.comfyui.job import Job
 
 
+def packed_shapes(guider: Any) -> Sequence[torch.Size]:
+    """Of the streams that are packed into one row. Empty for a latent with one stream."""
+    conds = (cond for each in getattr(guider, "conds", {}).values() for cond in each or ())
+    packed = (cond.get("model_conds", {}).get("latent_shapes") for cond in conds)
+    return next((each.cond for each in packed if each is not None), ())
+
+
 def stream_sizes(job: Job) -> list[int]:
     """The values in one sample of each."""
-    packed = (cond.get("model_conds", {}).get("latent_shapes") for cond in job.conds)
-    shapes = next((each.cond for each in packed if each is not None), ())
+    shapes = packed_shapes(job.guider)
     sizes = [math.prod(shape[1:]) for shape in shapes]
     return sizes if sum(sizes) == job.noise[0].numel() else [job.noise[0].numel()]
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dbcache.adapters.replay import outside_replay
 from dbcache.config import DBCacheConfig
 from dbcache.hooks import bound
 from dbcache.integrations.comfyui.caches import refuse_other_caches
@@ -20,17 +21,15 @@ from dbcache.integrations.comfyui.follower import Evaluation
 from dbcache.integrations.comfyui.job import Callback, Job
 from dbcache.integrations.comfyui.report import Report
 from dbcache.integrations.comfyui.run import Run
+from dbcache.integrations.comfyui.sampling import Sampling
 from dbcache.stepcache.recording import Recording
 
 KEY = "dbcache"
 
-Sample = Callable[[DBCacheConfig, Recording | None], tuple[Tensor, Report]]
-"""Runs the sampler once."""
-
 _current = ContextVar[Run | None]("dbcache_comfyui_run", default=None)
 
 
-def patched(model: Any, on_sampling: Callable[[Sample], Tensor]) -> Any:
+def patched(model: Any, on_sampling: Callable[[Sampling], Tensor]) -> Any:
     """A copy of the model whose samplers are run by `on_sampling`."""
     refuse_other_caches(model)
 
@@ -71,7 +70,7 @@ def patched(model: Any, on_sampling: Callable[[Sample], Tensor]) -> Any:
                 run.close()
             return result, run.report
 
-        return on_sampling(sample)
+        return on_sampling(Sampling(sample, model_wrap, sigmas))
 
     wrappers = importlib.import_module("comfy.patcher_extension").WrappersMP
     model = model.clone()
@@ -134,7 +133,8 @@ def _around_conds(
 
     patches = describe_patches(model_options.get("transformer_options", {}))
     conditioning = {place: [describe_cond(cond, sigma) for cond in active[place]] for place in places}
-    outputs = run.on_model_call(Evaluation(model, x_in, float(sigma), patches, conditioning, compute))
+    with outside_replay():
+        outputs = run.on_model_call(Evaluation(model, x_in, float(sigma), patches, conditioning, compute))
     results.update(zip(places, outputs, strict=True))
     return [results[place] if place in results else torch.zeros_like(x_in) for place in range(len(conds))]
 
@@ -154,4 +154,5 @@ def _around_model(executor: Any, x: Tensor, t: Tensor, *args: Any, **kwargs: Any
         return compute()[0]
     given = dict(zip(("c_concat", "c_crossattn", "control", "transformer_options"), args, strict=False)) | kwargs
     patches = describe_patches(given.pop("transformer_options", {}))
-    return run.on_model_call(Evaluation(model, x, float(t.flatten()[0]), patches, {0: given}, compute))[0]
+    with outside_replay():
+        return run.on_model_call(Evaluation(model, x, float(t.flatten()[0]), patches, {0: given}, compute))[0]
