@@ -24,7 +24,7 @@ class ClockFit:
         self._gains: dict[Clock, list[float]] = {clock: [] for clock in CLOCKS}  # over the default, for each sample
 
     def add(self, clock: Clock, gains: Iterable[float]) -> None:
-        self._gains[clock] += gains
+        self._gains[clock].extend(gains)
 
     @property
     def leader(self) -> Clock | None:

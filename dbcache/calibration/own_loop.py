@@ -86,9 +86,7 @@ class TrafficCalibration:
             return True
         probe = trials.probe(calibrator.floor, calibrator.ranks)
         if calibrator.has_seen(probe):
-            logger.warning(
-                "this request does not calibrate, since it repeats an earlier one: change its seed"
-            )
+            logger.warning("this request does not calibrate, since it repeats an earlier one: change its seed")
             return False
         calibrator.add(trials, probe)
         if calibrator.is_done:

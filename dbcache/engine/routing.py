@@ -17,8 +17,8 @@ from dbcache.adapters.models import parameters_of
 from dbcache.adapters.replay import copy_arguments
 from dbcache.adapters.schedulers import Schedule
 from dbcache.adapters.tensors import named_arguments
-from dbcache.engine.calls import ModelCall
 from dbcache.engine.audit import run_audited
+from dbcache.engine.calls import ModelCall
 from dbcache.engine.entry import Arguments
 from dbcache.engine.installation import Installation
 from dbcache.engine.ownership import give, keep_unscoped, lock, owned_by

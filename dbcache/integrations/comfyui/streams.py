@@ -2,9 +2,9 @@
 
 import functools
 import math
-from typing import Any
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
