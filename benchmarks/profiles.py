@@ -57,9 +57,7 @@ class Subject:
         return [generate(self.pipe, request) for request in self.traffic.fresh]
 
     def scores(self, results, references):
-        return np.array(
-            [psnr(*pair) for each in zip(results, references, strict=True) for pair in zip(*each, strict=True)]
-        )
+        return np.array([score for pair in zip(results, references, strict=True) for score in map(psnr, *pair)])
 
 
 class TensorSubject(Subject):

@@ -1,6 +1,6 @@
 """A threaded HTTP server on one copy of the weights. Each request has its own cache settings and stats.
 
-    DBCACHE_SPEEDUP=2 python examples/server.py --port 8000
+    DBCACHE_SPEEDUP=2 DBCACHE_AUDIT=0.02 python examples/server.py --port 8000
     curl 127.0.0.1:8000 -d '{"prompt": "a red circle moving left on grass", "cache": {"speedup": 3}}'
     curl 127.0.0.1:8000/metrics
 
@@ -52,6 +52,7 @@ class Metrics:
         self.blocks = Counter("blocks", "Blocks, by whether they ran", ["fate"], **ours)
         self.notes = Counter("notes", "Notes, by the code that docs/troubleshooting.md lists", ["code"], **ours)
         self.seconds = Histogram("loop_seconds", "Wall-clock of a loop", buckets=[2**n for n in range(-2, 11)], **ours)
+        self.psnr = Histogram("audited_psnr", "PSNR of each audited sample, in dB", buckets=range(10, 55, 5), **ours)
 
     def record(self, stats: Stats) -> None:
         self.requests.labels("completed" if stats.completed else "failed").inc()
@@ -61,11 +62,14 @@ class Metrics:
             self.notes.labels(code).inc()
         if stats.completed:
             self.seconds.observe(stats.seconds)
+        for psnr in stats.audited_psnr or ():
+            self.psnr.observe(psnr)
 
 
 class Service:
     def __init__(self, config: DBCacheConfig) -> None:
-        self.config, self.metrics = config, Metrics()
+        self.config = config
+        self.metrics = Metrics()
         self.shared = load_pipeline()
         self.shared.set_progress_bar_config(disable=True)
 
@@ -100,12 +104,15 @@ def make_server(port: int, service: Service) -> ThreadingHTTPServer:
                 size = int(self.headers.get("Content-Length", 0))
                 if not 0 < size <= MAX_BYTES:
                     raise ValueError(f"send a JSON body of at most {MAX_BYTES} bytes")
-                status, answer = 200, service.generate(Job.model_validate_json(self.rfile.read(size)))
+                status = 200
+                answer = service.generate(Job.model_validate_json(self.rfile.read(size)))
             except ValueError as error:
-                status, answer = 400, {"error": str(error)}
+                status = 400
+                answer = {"error": str(error)}
             except Exception:
                 traceback.print_exc()
-                status, answer = 500, {"error": "the request failed; the server's log says why"}
+                status = 500
+                answer = {"error": "the request failed; the server's log says why"}
             self.send(status, json.dumps(answer).encode(), "application/json")
 
         def send(self, status: int, body: bytes, kind: str) -> None:
@@ -148,6 +155,8 @@ def main() -> None:
         config = DBCacheConfig.from_env()
     except (ValueError, OSError) as error:
         parser.error(str(error))
+    if options.self_test:  # an audited request is answered uncached, so two answers might differ
+        config = config.replace(audit=0)
 
     with make_server(0 if options.self_test else options.port, Service(config)) as server:
         print(f"listening on http://127.0.0.1:{server.server_port}", flush=True)

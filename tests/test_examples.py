@@ -108,3 +108,13 @@ def test_the_server_does_not_start_on_a_bad_setting(monkeypatch, capsys):
     with pytest.raises(SystemExit, match="2"):
         output_of("server.py", monkeypatch, capsys, "--port=0")
     assert "DBCACHE_SPEEDUP is 'fast'" in capsys.readouterr().err
+
+
+def test_the_servers_audit_reaches_its_answer_and_its_metrics(monkeypatch):
+    monkeypatch.setenv("DBCACHE_SPEEDUP", "2")
+    monkeypatch.setenv("DBCACHE_AUDIT", "1")
+    with serving(monkeypatch) as send:
+        (psnr,) = send(**JOB)["stats"]["audited_psnr"]
+        counted = metrics(send)
+    assert 5 < psnr < 100
+    assert (counted["audited_psnr_sum"], counted["requests_total completed"]) == (pytest.approx(psnr), 1)

@@ -42,7 +42,8 @@ def value_at(line: list[Point], speedup: float) -> float | None:
     """An envelope, interpolated over the logarithm of the speedup. None beyond its fastest point."""
     if not line or speedup > line[-1].speedup * (1 + 1e-9):
         return None
-    xs, ys = [math.log(point.speedup) for point in line], [point.value for point in line]
+    xs = [math.log(point.speedup) for point in line]
+    ys = [point.value for point in line]
     return float(np.interp(math.log(speedup), xs, ys))
 
 

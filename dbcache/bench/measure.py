@@ -24,7 +24,8 @@ _untraced: Callable[..., Any] = torch.compiler.disable
 
 def count(pipe: Any, call: Call) -> tuple[Array, Work]:
     """A call's frames, and the multiply-adds of the linear and convolution layers that ran inside its blocks."""
-    per_step, steps = [0], Counter[str]()
+    per_step = [0]
+    steps = Counter[str]()
     passes: list[str] = []
 
     def on_layer(layer: nn.Module, _: Any, output: torch.Tensor) -> None:
@@ -50,7 +51,8 @@ class Stopwatch:
     """Adds up the seconds of each stage, and waits for `device` before each reading."""
 
     def __init__(self, device: torch.device, stage: str) -> None:
-        self.device, self.stage = device, stage
+        self.device = device
+        self.stage = stage
         self.seconds: dict[str, float] = {}
         self.steps = 0
         self.since = self._now()

@@ -19,7 +19,8 @@ def compare(a: Path, b: Path) -> tuple[Score, dict[str, Score]]:
     """The score of `b` against `a`. Two folders are paired by name, and each pair's score is given too."""
     if not (a.is_dir() and b.is_dir()):
         return _score(a, b), {}
-    left, right = _by_name(a), _by_name(b)
+    left = _by_name(a)
+    right = _by_name(b)
     if unpaired := sorted(left.keys() ^ right.keys()):
         there, absent = (a, b) if unpaired[0] in left else (b, a)
         raise ValueError(f"{there} has {unpaired[0]}, and {absent} has not: folders are paired by file name")

@@ -37,10 +37,14 @@ def ssim(a: ArrayLike, b: ArrayLike) -> float:
     a, b = _pair(a, b)
     if a.ndim > 3:
         return float(np.mean([ssim(x, y) for x, y in zip(a, b, strict=True)]))
-    mean_a, mean_b = _blur(a), _blur(b)
-    product, squares = mean_a * mean_b, mean_a**2 + mean_b**2
-    covariance, variances = _blur(a * b) - product, _blur(a * a + b * b) - squares
-    c1, c2 = 0.01**2, 0.03**2
+    mean_a = _blur(a)
+    mean_b = _blur(b)
+    product = mean_a * mean_b
+    squares = mean_a**2 + mean_b**2
+    covariance = _blur(a * b) - product
+    variances = _blur(a * a + b * b) - squares
+    c1 = 0.01**2
+    c2 = 0.03**2
     return float(np.mean((2 * product + c1) * (2 * covariance + c2) / ((squares + c1) * (variances + c2))))
 
 
@@ -52,7 +56,9 @@ def detail(reference: ArrayLike, other: ArrayLike) -> float:
 
 def score(reference: Iterable[ArrayLike], frames: Iterable[ArrayLike]) -> Score:
     """Score a clip one frame at a time, so that memory does not grow with its length."""
-    squared, similar, changes = [], [], []
+    squared = []
+    similar = []
+    changes = []
     reference_energies = []
     energies = []
     previous = None
@@ -83,7 +89,8 @@ def score(reference: Iterable[ArrayLike], frames: Iterable[ArrayLike]) -> Score:
 
 
 def _pair(a: ArrayLike, b: ArrayLike) -> tuple[Array, Array]:
-    x, y = np.asarray(a), np.asarray(b)
+    x = np.asarray(a)
+    y = np.asarray(b)
     if x.shape != y.shape:
         raise ValueError(f"the sizes differ: {x.shape} against {y.shape}")
     if x.dtype.kind != "f" or y.dtype.kind != "f":

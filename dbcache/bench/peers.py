@@ -114,7 +114,8 @@ def _cache_dit(
     """`mask` is one of its presets, and `every` an even mask that computes the last step; both are static."""
     import cache_dit
 
-    pipe, loop = generation.pipe, generation.loop
+    pipe = generation.pipe
+    loop = generation.loop
     _isolate(generation)
     # cache-dit patches the pipeline's class and picks its adapter by the class's name, so it gets a subclass.
     original = type(pipe)
@@ -124,7 +125,8 @@ def _cache_dit(
 
     total = len(loop.per_step)
     whole = cache_dit.steps_mask(total_steps=total, mask_policy=mask) if mask else None
-    configs, start = [], 0
+    configs = []
+    start = 0
     for index, steps in enumerate(loop.steps.values()):
         warm = warmup if index == 0 or fn > 1 else min(warmup, 2)  # as the serving stacks set a second expert
         # cache-dit reads a mask from its start for each expert, so each gets its own part.
@@ -225,7 +227,8 @@ def _magcache(
         ratios += from_main(lists[:: max(len(lists) // len(counts), 1)])
 
     def config(expert: Any) -> Any:
-        index, steps = list(counts).index(expert), counts[expert]
+        index = list(counts).index(expert)
+        steps = counts[expert]
         share = 0 if index else min(1, retention * sum(counts.values()) / steps)
         return MagCacheConfig(threshold, max_skip, share, steps, ratios[index])
 
@@ -255,7 +258,8 @@ def _latents(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[
     """Each sample as [channels, frames, height, width]."""
     latents = kwargs["hidden_states"] if "hidden_states" in kwargs else args[0]
     if latents.ndim == 3:  # packed as tokens
-        ids, tokens = kwargs.get("img_ids"), latents.shape[1]
+        ids = kwargs.get("img_ids")
+        tokens = latents.shape[1]
         height = math.isqrt(tokens) if ids is None else int(ids[..., 1].max()) + 1
         latents = latents.transpose(1, 2).unflatten(2, (height if tokens % height == 0 else 1, -1))
     channels = model.config.get("out_channels")  # without the conditioning of image-to-video
@@ -274,7 +278,8 @@ def _enable(generation: Generation, config: Callable[[Any], Any]) -> list[Any]:
 
 def _isolate(generation: Generation) -> None:
     """Mute a peer's logging, and restore every attribute afterwards, since disabling a peer leaves some behind."""
-    pipe, stack = generation.pipe, generation.cleanup
+    pipe = generation.pipe
+    stack = generation.cleanup
     stack.callback(logging.disable, logging.root.manager.disable)
     logging.disable(logging.WARNING)
     parts = [part for part in pipe.components.values() if isinstance(part, torch.nn.Module)]

@@ -7,7 +7,8 @@ from torch.nn import functional
 from dbcache.bench.metrics import Array
 
 MODEL = "facebook/dinov2-small"
-MEAN, DEVIATION = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
+MEAN = torch.tensor([0.485, 0.456, 0.406])
+DEVIATION = torch.tensor([0.229, 0.224, 0.225])
 
 
 class Perceptual:

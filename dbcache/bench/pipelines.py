@@ -90,8 +90,15 @@ def usual_steps(pipe: Any) -> dict[str, int]:
 
 
 def make_calls(prompts: Sequence[Call], seeds: Sequence[int], **shared: Any) -> list[dict[str, Any]]:
-    """One call for each prompt and seed. A prompt is its own arguments: the text, and perhaps an image."""
-    return [{**own, **shared, "generator": torch.Generator().manual_seed(seed)} for seed in seeds for own in prompts]
+    """One call for each prompt and seed. A prompt is its own arguments. One that has a `seed` runs with that alone."""
+    calls = []
+    for place, seed in enumerate(seeds):
+        for own in prompts:
+            if "seed" not in own or place == 0:
+                arguments = shared | dict(own)
+                generator = torch.Generator().manual_seed(arguments.pop("seed", seed) % 2**64)
+                calls.append(arguments | {"generator": generator})
+    return calls
 
 
 def generate(pipe: Any, call: Call) -> Array:

@@ -15,7 +15,8 @@ from dbcache.bench.results import DBCACHE, UNCACHED, Results, Row, Work
 from dbcache.files import whole
 
 GAIN = 8  # amplifies the difference, which is otherwise too faint to see
-PREVIEW_SIDE, PREVIEW_FRAMES = 512, 41
+PREVIEW_SIDE = 512
+PREVIEW_FRAMES = 41
 
 
 def write(results: Results, out: Path) -> None:

@@ -13,7 +13,9 @@ from dbcache.bench.floor import DEFAULT_FLOOR, SIGNS, Floor
 from dbcache.bench.metrics import Score
 from dbcache.files import whole
 
-UNCACHED, DBCACHE, FEWER_STEPS = "uncached", "dbcache", "fewer steps"
+UNCACHED = "uncached"
+DBCACHE = "dbcache"
+FEWER_STEPS = "fewer steps"
 
 
 class Work(BaseModel):

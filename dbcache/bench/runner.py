@@ -146,7 +146,8 @@ class Runner:
         if (row := self.results.find(setting.method, setting.name)) is None:
             self.results.rows.append(row := setting.new_row())
         if setting.config is not None:  # a profile may have moved since the row was made
-            row.python, row.environment = setting.config.to_python(), setting.config.to_env()
+            row.python = setting.config.to_python()
+            row.environment = setting.config.to_env()
         return row
 
     def check(self, settings: Sequence[Setting]) -> None:
@@ -228,7 +229,8 @@ class Runner:
         self.save()
 
     def _score(self, setting: Setting, index: int) -> None:
-        row, loops = self.row(setting), self.results.loops
+        row = self.row(setting)
+        loops = self.results.loops
         with setting.applied(self.pipe, self.calls[index], loops.get(index)) as (call, cache):
             frames, work = measure.count(self.pipe, call)
             stats = cache.stats if cache else None

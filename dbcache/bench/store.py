@@ -40,7 +40,8 @@ def open_results(out: Path, pipe: Any, calls: Sequence[Call], tell: Callable[[st
         hardware=_describe_hardware(pipe),
         code=code_digest(),
     )
-    path, report = out / "results.json", out / "report.html"
+    path = out / "results.json"
+    report = out / "report.html"
     if report.exists() and REPORT_TITLE not in report.read_bytes():
         tell(f"{report} is not dbcache's. It is kept as {keep_copy(report).name}.")
         report.unlink()

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from dbcache.bench.frontier import envelope, lead_over_peers, points
 from dbcache.bench.results import DBCACHE, FEWER_STEPS, UNCACHED, Results, Row
+from dbcache.config.findings import support_in_words
 
 Table = list[dict[str, str]]
 
@@ -65,9 +66,10 @@ def columns(table: Sequence[dict[str, str]]) -> list[str]:
 
 
 def verdict(results: Results) -> str:
-    floor = f"{results.floor} on every prompt and seed"
+    floor = f"{results.floor} on every prompt and seed that ran"
     if row := results.recommendation:
         text = f"Recommended: {row.name} ({_speedup(row)}), the fastest config tried that holds {floor}."
+        text += f" It held on {len(row.samples)} samples. {support_in_words(len(row.samples))}."
     else:
         text = f"No config that skips work holds {floor}: try a lower speedup or floor, or run uncached."
     if plain := results.fastest(results.of(FEWER_STEPS)):

@@ -23,7 +23,9 @@ def work_through(
     text = progress.TextColumn("{task.description}", markup=False)
     # A refresh thread would compete with the timed run.
     bar = progress.Progress(progress.BarColumn(20), text, console=console, auto_refresh=False, transient=True)
-    task, start, logged = bar.add_task("", total=len(jobs)), time.monotonic(), -float("inf")
+    task = bar.add_task("", total=len(jobs))
+    start = time.monotonic()
+    logged = -float("inf")
     with bar if console.is_terminal else nullcontext():
         for done, (setting, index) in enumerate(jobs):
             elapsed = time.monotonic() - start

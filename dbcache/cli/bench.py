@@ -7,9 +7,8 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from dbcache.bench.floor import Floor
-from dbcache.bench.lora import Lora
 from dbcache.cli import options
+from dbcache.cli.shared import Workload, with_shared_options
 
 
 class Redo(str, Enum):
@@ -18,8 +17,9 @@ class Redo(str, Enum):
     peers = "peers"
 
 
+@with_shared_options
 def bench(
-    model: options.Model = None,
+    workload: Workload,
     config: Annotated[
         list[str] | None,
         Option(help="Settings such as 'threshold=0.3 payback=true', or a config file. Repeatable."),
@@ -30,50 +30,23 @@ def bench(
     repeats: Annotated[int | None, Option(min=0, help="Timed rounds.", show_default="3; 2 if quick")] = None,
     perceptual: Annotated[bool, Option("--perceptual", help="Also measure a DINOv2 distance.")] = False,
     redo: Annotated[list[Redo] | None, Option(help="Run this part of the folder's results again.")] = None,
-    min_psnr: options.MinPsnr = None,
-    min_ssim: options.MinSsim = None,
-    max_perceptual: options.MaxPerceptual = None,
-    prompts: options.Prompts = None,
     seeds: options.Seeds = "0",
-    image: options.Image = None,
-    steps: options.Steps = None,
-    size: options.Size = None,
-    frames: options.Frames = None,
-    arguments: options.Arguments = None,
-    pipeline: options.Pipeline = None,
-    lora: options.Loras = None,
-    dtype: options.Dtype = None,
-    device: options.Device = None,
-    offload: options.Offload = None,
-    compile: options.Compile = False,
-    ulysses: options.Ulysses = 1,
 ) -> None:
     """Measure speedup and quality, and recommend a config. Exits 1 if a config misses a floor that you set."""
-    floor = Floor(psnr=min_psnr, ssim=min_ssim, perceptual=max_perceptual)
+    floor = workload.floor
     configs = [options.read_config(text) for text in config or ()]
-    texts, numbers = options.read_prompts(prompts, image), options.read_seeds(seeds)
-    shared = options.read_arguments(steps, size, frames, image, arguments)
-    loras = [Lora.parse(text) for text in lora or ()]
+    seed_list = options.read_seeds(seeds)
     out = options.make_folder(out)
 
     from dbcache.adapters.distributed import is_main
     from dbcache.bench import methods, pipelines, run
     from dbcache.bench.ulysses import leave
 
-    pipe = pipelines.load_pipeline(
-        model,
-        pipeline=pipeline,
-        dtype=dtype,
-        device=device,
-        offload=offload,
-        compile=compile,
-        ulysses=ulysses,
-        loras=loras,
-    )
-    texts = texts or pipelines.default_prompts(model, pipe)[: 1 if quick else None]
-    calls = pipelines.make_calls(texts, numbers, **pipelines.usual_steps(pipe) | shared)
+    pipe = workload.load_pipeline()
+    requests = workload.requests_for(pipe)
+    calls = pipelines.make_calls(requests[:1] if quick and not workload.rows else requests, seed_list)
     chosen = configs or methods.suited(pipe, methods.QUICK if quick else methods.LADDER)
-    if steps is None and pipelines.usual_steps(pipe) and is_main():
+    if workload.given.steps is None and pipelines.usual_steps(pipe) and is_main():
         typer.echo(
             f"Running {calls[0]['num_inference_steps']} steps, not all that the model was trained on: see --steps."
         )

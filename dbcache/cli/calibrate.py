@@ -1,5 +1,6 @@
 """`dbcache calibrate`: make a profile for a model, and say what it gains."""
 
+import math
 import re
 import shlex
 from pathlib import Path
@@ -8,96 +9,88 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from dbcache.bench.floor import Floor
-from dbcache.bench.lora import Lora
 from dbcache.cli import options
+from dbcache.cli.shared import Workload, with_shared_options
 from dbcache.config import DBCacheConfig, Profile
 from dbcache.config.profile import check_replaceable
 from dbcache.files import keep_copy
 
-FEWEST_CALLS = 8  # unless the seeds are given
-SEED_GAP = 1000  # between two prompts' seeds, so that no two calls start from one noise
+FEWEST_CALLS = 16  # unless the seeds are given
+SEED_GAP = 1000  # between two prompts' seeds, so that no two requests start from one noise
 REPORTED_CALLS = 4
+USUAL_SPEEDUP = 3.0
 
 
+@with_shared_options
 def calibrate(
-    model: options.Model = None,
-    prompts: options.Prompts = None,
+    workload: Workload,
     out: Annotated[Path, Option(help="The profile to write.")] = Path("profile.json"),
-    speedups: Annotated[
-        str | None, Option(help="Those to measure, such as 3,5.", show_default="3,4; with a floor, from 1.25 up")
-    ] = None,
+    speedups: Annotated[str | None, Option(help="Those to measure at, such as 3,5.", show_default="3,4")] = None,
     report: Annotated[Path | None, Option(help="Also benchmark the profile, and write report.html here.")] = None,
-    min_psnr: options.MinPsnr = None,
-    min_ssim: options.MinSsim = None,
-    max_perceptual: options.MaxPerceptual = None,
-    seeds: Annotated[str | None, Option(help="Each prompt runs with each.", show_default="enough for 8 calls")] = None,
-    image: options.Image = None,
-    steps: options.Steps = None,
-    size: options.Size = None,
-    frames: options.Frames = None,
-    arguments: options.Arguments = None,
-    pipeline: options.Pipeline = None,
-    lora: options.Loras = None,
-    dtype: options.Dtype = None,
-    device: options.Device = None,
-    offload: options.Offload = None,
-    compile: options.Compile = False,
-    ulysses: options.Ulysses = 1,
+    seeds: Annotated[
+        str | None, Option(help="Each prompt runs with each.", show_default=f"enough for {FEWEST_CALLS} requests")
+    ] = None,
 ) -> None:
-    """Fit a profile on some prompts, and check it on the others. Exits 1 if no speedup holds a floor."""
-    texts, numbers = options.read_prompts(prompts, image), None if seeds is None else options.read_seeds(seeds)
-    shared = options.read_arguments(steps, size, frames, image, arguments)
-    loras, asked = [Lora.parse(text) for text in lora or ()], _read_speedups(speedups)
-    floor = Floor(psnr=min_psnr, ssim=min_ssim, perceptual=max_perceptual)
-    if floor.limits and len(texts) == 1:
-        raise ValueError(f"a floor is checked on prompts that were not fitted: put at least two in {prompts}")
-    check_replaceable(out := out.expanduser(), "--out")
+    """Fit a profile on some requests, and check it on the others. Exits 1 if no speedup holds a floor."""
+    floor = workload.floor
+    seed_list = None if seeds is None else options.read_seeds(seeds)
+    asked = _read_speedups(speedups)
+    if floor.limits and len(workload.rows) == 1:
+        raise ValueError(f"a floor is checked on prompts that were not fitted: put more in {workload.given.prompts}")
+    out = out.expanduser()
+    check_replaceable(out, "--out")
     options.make_folder(out.parent)
     report = report and options.make_folder(report)
 
     from dbcache import bench, calibration
     from dbcache.adapters.distributed import is_main
-    from dbcache.bench import pipelines
     from dbcache.bench.ulysses import leave
     from dbcache.calibration.floor import FloorMissed
 
-    pipe = pipelines.load_pipeline(
-        model,
-        pipeline=pipeline,
-        dtype=dtype,
-        device=device,
-        offload=offload,
-        compile=compile,
-        ulysses=ulysses,
-        loras=loras,
-    )
+    pipe = workload.load_pipeline()
     pipe.set_progress_bar_config(disable=True)
-    texts, shared = texts or pipelines.default_prompts(model, pipe), pipelines.usual_steps(pipe) | shared
-    numbers = numbers or list(range(-(-FEWEST_CALLS // len(texts))))
-    calls = [
-        call
-        for index, text in enumerate(texts)
-        for call in pipelines.make_calls([text], [seed + SEED_GAP * index for seed in numbers], **shared)
-    ]
-    limits: dict[str, Any] = {"min_psnr": min_psnr, "min_ssim": min_ssim, "max_perceptual": max_perceptual}
+    requests = workload.requests_for(pipe)
+    seed_list = seed_list or list(range(math.ceil(FEWEST_CALLS / len(requests))))
+
     try:
-        profile = calibration.calibrate(pipe, calls, speedups=asked, **limits)
+        profile = calibration.calibrate(
+            pipe,
+            _calls_of(requests, seed_list),
+            speedups=asked,
+            min_psnr=floor.psnr,
+            min_ssim=floor.ssim,
+            max_perceptual=floor.perceptual,
+        )
     except FloorMissed as error:
         if is_main():
             typer.echo(f"dbcache: {error}. No profile was written.")
         leave()
         raise typer.Exit(1) from None
+    speedup_list = asked or [tuning.speedup for tuning in profile.tunings] or [USUAL_SPEEDUP]
     if is_main():
-        _write(profile, out)
-    if report:  # the other ranks may not see the file
-        configs = [
-            {"speedup": tuning.speedup, "profile": each}
-            for tuning in profile.tunings
-            for each in (None, out if is_main() else profile)
-        ]
-        bench.run(pipe, calls[len(calls) // 2 :][-REPORTED_CALLS:], configs, out=report, repeats=0, floor=floor)
+        _write(profile, out, speedup_list[0])
+    if report:
+        used = out if is_main() else profile  # the other ranks may not see the file
+        unseeded = [{name: value for name, value in each.items() if name != "seed"} for each in requests]
+        unseen = _calls_of(unseeded, [seed + SEED_GAP // 2 for seed in seed_list])[-REPORTED_CALLS:]
+        bench.run(pipe, unseen, _configs_to_report(profile, used, speedup_list), out=report, repeats=0, floor=floor)
     leave()
+
+
+def _calls_of(requests: list[dict[str, Any]], seeds: list[int]) -> list[dict[str, Any]]:
+    from dbcache.bench.pipelines import make_calls
+
+    calls = []
+    for index, request in enumerate(requests):
+        calls += make_calls([request], [seed + SEED_GAP * index for seed in seeds])
+    return calls
+
+
+def _configs_to_report(profile: Profile, used: Profile | Path, speedups: list[float]) -> list[dict[str, Any]]:
+    """Each budget without the profile, and with it."""
+    if profile.floor:
+        return [profile.floor.budget, {"profile": used}]
+    return [{"speedup": speedup, "profile": each} for speedup in speedups for each in (None, used)]
 
 
 def _read_speedups(text: str | None) -> list[float] | None:
@@ -109,12 +102,11 @@ def _read_speedups(text: str | None) -> list[float] | None:
     return list(map(float, words))
 
 
-def _write(profile: Profile, out: Path) -> None:
+def _write(profile: Profile, out: Path, speedup: float) -> None:
     if out.exists() and out.stat().st_size:
         typer.echo(f"{out} is kept as {keep_copy(out).name}.")
     profile.save(out)
     typer.echo(f"{profile.finding}\nWrote {out}.")
-    if best := profile.floor or next(iter(profile.tunings), None):
-        config = DBCacheConfig.model_validate({"speedup": None if profile.floor else best.speedup, "profile": out})
-        variables = " ".join(f"{name}={shlex.quote(value)}" for name, value in config.to_env().items())
-        typer.echo(f"\n    enable_cache(pipe, {config.to_python()})\n    {variables}")
+    config = DBCacheConfig.model_validate({"speedup": None if profile.floor else speedup, "profile": out})
+    variables = " ".join(f"{name}={shlex.quote(value)}" for name, value in config.to_env().items())
+    typer.echo(f"\n    enable_cache(pipe, {config.to_python()})\n    {variables}")

@@ -14,7 +14,8 @@ from dbcache.demo import PRETRAINED, PROMPTS
 from dbcache.demo.vocabulary import VOCABULARY, word_ids
 
 STEPS = 40
-PICTURES, PICTURE_STEPS = 2, 50
+PICTURES = 2
+PICTURE_STEPS = 50
 WORDS = " ".join(f"{name.capitalize()}: {', '.join(words)}." for name, words in VOCABULARY.items())
 
 
@@ -103,7 +104,8 @@ def _compare_pretrained(gif: Path) -> str:
     pipe.set_progress_bar_config(disable=True)
 
     def generate(steps: int) -> tuple[Any, float]:
-        generator, start = torch.Generator().manual_seed(0), time.perf_counter()
+        generator = torch.Generator().manual_seed(0)
+        start = time.perf_counter()
         return pipe(PICTURES, generator, num_inference_steps=steps, output_type="np")[0], time.perf_counter() - start
 
     generate(1)  # a warm-up
@@ -131,6 +133,7 @@ def _generate(pipe: Any, prompt: str, label: str, progress: Progress) -> tuple[A
         progress.advance(task)
         return {}
 
-    generator, start = torch.Generator().manual_seed(0), time.perf_counter()
+    generator = torch.Generator().manual_seed(0)
+    start = time.perf_counter()
     output = pipe(prompt, num_inference_steps=STEPS, generator=generator, callback_on_step_end=advance)
     return output.frames[0], time.perf_counter() - start

@@ -1,12 +1,9 @@
 """The options that commands share, and the readers of their values. Nothing here imports torch."""
 
-import ast
-import json
 import math
 import os
 import re
 import tempfile
-from contextlib import suppress
 from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,6 +11,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from dbcache.cli import prompts
+from dbcache.cli.columns import read_value
 from dbcache.config import DBCacheConfig
 
 
@@ -39,7 +37,8 @@ def _floor(value: float | None) -> float | None:
     return value
 
 
-_CALLS, _LOADING = "What to generate", "How to load the model"
+_CALLS = "What to generate"
+_LOADING = "How to load the model"
 
 Model = Annotated[
     str | None,
@@ -48,7 +47,7 @@ Model = Annotated[
 Prompts = Annotated[
     Path | None,
     Option(
-        help="A text file with one prompt a line, or a CSV file with the columns prompt and image.",
+        help="A text file with one prompt a line, or a CSV file whose columns are arguments, such as prompt and image.",
         rich_help_panel=_CALLS,
     ),
 ]
@@ -78,14 +77,6 @@ MinSsim = Annotated[float | None, Option(max=1, callback=_floor, help="The lowes
 MaxPerceptual = Annotated[float | None, Option(min=0, callback=_floor, help="The highest DINOv2 distance to accept.")]
 
 
-def read_prompts(path: Path | None, image: Path | None) -> list[dict[str, Any]]:
-    """Each prompt's own arguments; none without a file."""
-    found = prompts.read_prompts(path) if path else []
-    if image and found and "image" in found[0]:
-        raise ValueError(f"{path} gives each prompt an image: leave out --image")
-    return found
-
-
 def read_seeds(text: str) -> list[int]:
     words = text.replace(",", " ").split()
     if not words or not all(re.fullmatch("[0-9]{1,18}", word) for word in words):
@@ -96,7 +87,7 @@ def read_seeds(text: str) -> list[int]:
 def read_arguments(
     steps: int | None, size: str | None, frames: int | None, image: Path | None, extra: list[str] | None
 ) -> dict[str, Any]:
-    """The keyword arguments that every call shares."""
+    """The keyword arguments that every request shares."""
     arguments: dict[str, Any] = {"num_inference_steps": steps, "num_frames": frames}
     if size is not None:
         if not (sides := re.fullmatch(r"([1-9][0-9]*)(?:\s*[xX*\u00d7]\s*([1-9][0-9]*))?", size.strip())):
@@ -110,7 +101,7 @@ def read_arguments(
             raise ValueError(f"--arg is {pair!r}: give NAME=VALUE, such as guidance_scale=5")
         if name in ("prompt", "generator", "output_type"):
             raise ValueError(f"--arg cannot set {name}: the command does, from --prompts and --seeds")
-        arguments[name] = _literal(value)
+        arguments[name] = read_value(value)
     return {name: value for name, value in arguments.items() if value is not None}
 
 
@@ -139,10 +130,3 @@ def make_folder(folder: Path) -> Path:
     except OSError as error:
         raise ValueError(f"cannot write to the folder {folder} ({error.strerror}): choose another --out") from None
     return folder
-
-
-def _literal(text: str) -> Any:
-    for parse in (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError):
-            return parse(text)
-    return text

@@ -17,7 +17,9 @@ def steps_within(steps: int, speedup: float) -> int:
 
 def gap_cost(prior: Prior, a: Steps, b: Steps) -> Array:
     """(3) The error that is left of skipping the steps between `a` and `b`."""
-    tau, path, c = prior.tau, prior.path, prior.constants
+    tau = prior.tau
+    path = prior.path
+    c = prior.constants
     unpaid = np.where(b == len(path.weight), c.open_end, np.where(b == path.switch, c.switch_gap, 1))
     within = (np.abs(tau[b] - tau[a + 1]) * (tau[b] - tau[a])) ** 1.5
     signal = 1 - path.sigma + prior.onset
@@ -36,7 +38,8 @@ def best_plan(prior: Prior, last: int, start: int, count: int, required: Collect
     cost = gap_cost(prior, a, b)
     cost[(b < start) | (np.searchsorted(required, a, "right") < np.searchsorted(required, b))] = np.inf
     # total[b] is the least cost of reaching b with the steps placed so far.
-    total, before = np.where(b[:, 0] == last, 0, np.inf), []
+    total = np.where(b[:, 0] == last, 0, np.inf)
+    before = []
     for _ in range(count + 1):
         options = total[a] + cost
         before.append(a[b[:, 0], options.argmin(1)])

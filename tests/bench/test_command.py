@@ -88,7 +88,16 @@ def test_a_saved_pipeline_runs_through_every_stage_and_the_floors_gate(command, 
     for floor, status in ((row.quality.worst_psnr, 0), (row.quality.psnr, 1)):
         code, out, err = command("bench", *saved, "--seeds", "3,4", "--out", tmp_path, "--min-psnr", floor)
         assert ("Recommended: threshold=1.0 warmup=1" in out, "No config" in out) == (not status, bool(status))
+        assert ("on 4 samples. At 90% confidence, it holds for at least 56% of new" in out) == (not status)
         assert (code, "misses a floor" in err) == (status, bool(status))
+
+
+def test_a_tables_columns_reach_its_requests_and_come_before_the_options(command, saved, tmp_path, no_plots):
+    (tmp_path / "mix.csv").write_text("prompt,num_inference_steps,guidance_scale,seed\nfox,5,1,77\nhen,,2.5,\n")
+    assert command("bench", *saved, "--prompts", tmp_path / "mix.csv", "--repeats", 0, "--out", tmp_path)[0] == 0
+    results = Results.load(tmp_path / "results.json")
+    assert [call["generator"] for call in results.calls] == ["seed 77", "seed 0"]
+    assert [loop.passes for loop in results.loops.values()] == [5, 2 * 8]
 
 
 def test_image_to_video_in_bfloat16_with_one_image_or_one_for_each_prompt(command, tmp_path, no_plots):
@@ -139,7 +148,7 @@ def test_calibrate_reports_on_unseen_calls_without_the_profile_and_with_it(comma
     code, out, _ = command("calibrate", *model, "--steps", 7, "--speedups", 2, "--out", path, "--report", tmp_path)
     results = Results.load(tmp_path / "results.json")
     assert code == 0 and "lora" in results.model and (tmp_path / "report.html").exists()
-    assert [call["generator"] for call in results.calls] == ["seed 1003", "seed 1004"]
+    assert [call["generator"] for call in results.calls] == [f"seed {n}" for n in (503, 504, 1503, 1504)]
     assert [row.environment.get("DBCACHE_PROFILE") for row in results.of("dbcache")] == [None, str(path)]
     assert f"enable_cache(pipe, DBCacheConfig(profile={str(path)!r}))" in out and results.of("fewer steps")
 
@@ -208,8 +217,7 @@ def test_two_ranks_calibrate_and_recommend_once(saved, tmp_path):
     calibrate = ["-m", "dbcache", "calibrate", *model, "--min-psnr", "5", "--out", tmp_path / "profile.json"]
     done = subprocess.run([*TORCHRUN, *calibrate], capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
-    # 2.5 leaves 3 of the 8 steps, the fewest that are tried.
-    assert done.stdout.count("speedup=2.5 is the fastest") == 1 and "failed" not in done.stdout
+    assert done.stdout.count("3 computed steps are the fewest") == 1 and "failed" not in done.stdout
     assert [path.name for path in tmp_path.iterdir()] == ["profile.json"]
 
 

@@ -3,7 +3,9 @@ from PIL import Image
 
 from dbcache import DBCacheConfig
 from dbcache.cli import options
+from dbcache.cli.columns import check_columns
 from dbcache.cli.prompts import read_prompts
+from dbcache.cli.shared import SharedOptions, Workload
 
 PROMPTS = ["a fox, in snow", "一只红色的狐狸", "# <b>not</b> a comment"]
 
@@ -37,7 +39,7 @@ def test_a_table_gives_each_prompt_its_image(table, text):
     found = [(each["prompt"], each["image"].width, each["image"].mode) for each in read_prompts(table)]
     assert found == [('a fox, "red"', 1, "RGB"), ('a fox, "red"', 2, "RGB")]
     with pytest.raises(ValueError, match="leave out --image"):
-        options.read_prompts(table, table.parent / "in/a.png")
+        Workload(SharedOptions(prompts=table, image=table.parent / "in/a.png"))
 
 
 @pytest.mark.parametrize(
@@ -46,25 +48,71 @@ def test_a_table_gives_each_prompt_its_image(table, text):
         "sep=;\nid;text\n1;a fox, red\n2;a hen",
         '\nPrompts\n"a fox, red"\na hen',
         'id,text\n1,"a fox, red"\n2,a hen',
+        "prompt\r\na fox, red\r\na hen\r\n",  # as Excel saves one column where the delimiter is a semicolon
+        'prompt\n"a fox, red"\nprompt\na hen',
         '"a fox, red",,\na hen,,\n,,\n',
     ],
 )
 def test_a_table_with_another_header_or_none_gives_its_prompts(table, text):
     table.write_text(text)
-    assert read_prompts(table) == [{"prompt": "a fox, red"}, {"prompt": "a hen"}]
+    assert [row["prompt"] for row in read_prompts(table)] == ["a fox, red", "a hen"]
 
 
-def test_other_columns_are_ignored_with_a_warning(table, caplog):
-    table.write_text("seed,prompt\n7,a fox\n,a hen")
-    assert read_prompts(table) == [{"prompt": "a fox"}, {"prompt": "a hen"}]
-    assert "ignored: seed" in caplog.text
+def editor(prompt, image=None, mask_image=None, num_inference_steps=4, guidance_scale=1.0, negative_prompt="", fast=0):
+    """Stands for a pipeline, of which only the signature is read."""
+
+
+class Editor:
+    __call__ = staticmethod(editor)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "prompt,num_inference_steps,guidance_scale,negative_prompt,fast,seed\nfox,30,4.5,3,true,7\nhen,,,,,",
+        "Prompt;Steps;Guidance Scale;negative-prompt;Fast;Seed\nfox;30,0;4,5;3;TRUE;7\nhen;;;;;",
+    ],
+)
+def test_each_column_is_an_argument_and_an_empty_cell_is_none(table, text):
+    table.write_text(text)
+    fox = {"prompt": "fox", "num_inference_steps": 30, "guidance_scale": 4.5, "negative_prompt": "3", "fast": True}
+    assert check_columns(read_prompts(table), Editor(), table) == [fox | {"seed": 7}, {"prompt": "hen"}]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "prompt,image,mask\nfox,in/a.png|in/b 2.png,in/a.png",
+        'prompt,images,mask_image\nfox,"in/a.png; in/b 2.png",in/a.png',
+        'prompt,image,mask_image\nfox,"[""in/a.png"", ""in/b 2.png""]",in/a.png',
+        "prompt,image_2,image_1,image_3,mask_image\nfox,in/b 2.png,in/a.png,,in/a.png",
+    ],
+)
+def test_a_row_may_have_several_images_and_a_mask(table, text):
+    table.write_text(text)
+    (row,) = check_columns(read_prompts(table), Editor(), table)
+    assert ([image.width for image in row["image"]], row["mask_image"].width) == ([1, 2], 1)
+
+
+def test_a_column_of_notes_is_named_and_a_misspelled_argument_is_refused(table, caplog):
+    table.write_text("id,prompt\n7,a fox")
+    assert check_columns(read_prompts(table), Editor(), table) == [{"prompt": "a fox"}]
+    assert "are ignored: id" in caplog.text
+    for column, advice in {"guidence_scale": "Rename it to guidance_scale", "num_frames": "Rename it, or"}.items():
+        table.write_text(f"prompt,{column}\na fox,3")
+        pytest.raises(ValueError, check_columns, read_prompts(table), Editor(), table).match(f"{column}.*{advice}")
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         ("prompt,image\na fox, red,in/a.png", "line 2: a cell has no column"),
-        ("title\nprompt,image\na,in/a.png\nb,", "line 4: fill in the image"),
+        ("title\nprompt,image\na,in/a.png\n,in/a.png", "line 4: fill in the prompt"),
+        ("prompt;width\na;1.024", "line 2: width is '1.024', but must be a whole number"),
+        ("prompt;guidance_scale\na;4,500", "line 2: .*decimals or thousands"),
+        ("prompt,guidance_scale\na,high", "line 2: guidance_scale is 'high', but must be a number"),
+        ("prompt,steps,steps\na,1,2", "line 1: two columns are named steps"),
+        ("prompt,generator\na,1", "line 1: .*named seed"),
         ("prompt,image\na,a.png", "line 2: .*a.png does not exist"),
         ("words,image\na,in/a.png", "line 1: the header needs one column named prompt"),
         ("1;a fox\n2;a hen", "line 1, has several cells, and no header"),

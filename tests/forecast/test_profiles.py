@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from dbcache import DBCacheConfig, Profile, calibrate, enable_cache
-from dbcache.config.findings import Held, Tuning
+from dbcache.config.findings import FittedClock, SpeedupFloor, Tuning
 from subjects import flux_model
 from subjects.builders import flux, generate, wan_t2v
 from subjects.pretrained import psnr
@@ -54,13 +54,13 @@ def test_a_profile_steers_a_request_that_fits_at_the_cost_of_the_default(wan):
 @pytest.mark.parametrize(
     ("change", "scheduler", "settings", "said"),
     [
-        ({"guidance_scale": 9.0}, {}, {}, "guidance_scale .*, not guidance_scale 9"),
+        ({"guidance_scale": 9.0}, {}, {}, "guidance_scale from 2.7 to 3.3, not 9"),
         ({"guidance_scale": 1.0}, {}, {}, "guidance in several branches"),
-        ({"latents": noise(1, 16, 2, 8, 8)}, {}, {}, "512 values, not 2,048"),
+        ({"latents": noise(1, 16, 2, 8, 8)}, {}, {}, "latent size from 436 to 588, not 2,048"),
         ({"num_inference_steps": 17}, {}, {}, "16 steps, not 17"),
-        ({}, {"flow_shift": 1.5}, {}, "other noise levels"),
+        ({}, {"flow_shift": 1.5}, {}, "middle sigma"),
         ({}, {"solver_order": 1}, {}, "another solver"),
-        ({}, {}, {"speedup": 2}, "has speedup 3"),
+        ({}, {}, {"speedup": 2}, "made for speedup 3"),
         ({}, {}, {"warmup": 4}, "without warmup=4"),
     ],
 )
@@ -73,15 +73,28 @@ def test_a_request_that_does_not_fit_runs_as_with_no_profile_and_is_told(wan, ch
     assert re.search(said, " ".join(stats.notes))
 
 
-def test_a_profile_with_a_floor_stands_alone_and_falls_back_to_the_mild_default(wan, tmp_path, monkeypatch):
-    floored = wan[0].model_copy(update={"floor": Held(speedup=3, limits="PSNR at least 30", samples=22)})
+def test_a_clock_steers_any_step_count_and_speedup(wan):
+    clock = FittedClock(onset=0.012, growth=2.9, detail=3, tail=0.1)
+    profile = wan[0].model_copy(update={"clock": clock, "tunings": ()})
+    pipe, call = wan_t2v()
+    for steps, speedup in (24, 2), (31, 3), (50, 4):
+        own = calls_of(call, 1, steps)[0]
+        stats = served(pipe, own, speedup=speedup, profile=profile)[1]
+        default = served(pipe, own, speedup=speedup)[1]
+        assert stats.plan != default.plan and stats.blocks_run == default.blocks_run and not stats.notes
+
+
+def test_a_floor_of_version_4_stands_alone_and_other_requests_run_uncached(tmp_path, monkeypatch):
+    stored = Profile.load(STORED.with_name("profile-v4.json"))
+    floored = stored.model_copy(update={"floor": SpeedupFloor(speedup=3, limits="PSNR at least 30", samples=22)})
     floored.save(path := tmp_path / "profile.json")
     pipe, call = wan_t2v()
-    call = calls_of(call, 1)[0]
-    assert served(pipe, call, profile=path)[1].plan == wan[1].plan
+    assert served(pipe, call, profile=path)[1].plan == stored.tunings[0].plan
     other = call | {"num_inference_steps": 30}
-    assert torch.equal(served(pipe, other, profile=path)[0], served(pipe, other)[0])
+    result, stats = served(pipe, other, profile=path)
+    assert torch.equal(result, served(pipe, other, enabled=False)[0]) and stats.note_codes == ["outside_floor"]
     assert served(pipe, other, profile=path, speedup=3)[1].plan.count("1") == 10
+    assert Profile.load(path).floor.promised_psnr == 30
 
     config = DBCacheConfig(profile=path)
     monkeypatch.setenv("DBCACHE_PROFILE", str(path))
@@ -122,14 +135,14 @@ def test_another_model_is_an_error_but_another_dtype_is_not(wan):
 
 def test_a_profile_is_small_json_and_comes_back_whole(wan, tmp_path, monkeypatch):
     wan[0].save(path := tmp_path / "wan.json")
-    assert json.loads(path.read_text())["version"] == 4
+    assert json.loads(path.read_text())["version"] == 5
     assert path.stat().st_size < 20_000
     monkeypatch.setenv("DBCACHE_SPEEDUP", "3")
     monkeypatch.setenv("DBCACHE_PROFILE", str(path))
     assert DBCacheConfig.from_env().profile == Profile.load(path) == wan[0]
 
 
-@pytest.mark.parametrize("version", [1, 2, 3, 4])
+@pytest.mark.parametrize("version", [1, 2, 3, 4, 5])
 def test_a_stored_profile_of_each_version_still_opens_and_works(version):
     path = STORED.with_name(f"profile-v{version}.json")
     assert json.loads(Profile.load(path).model_dump_json()) == json.loads(path.read_text())
@@ -137,6 +150,16 @@ def test_a_stored_profile_of_each_version_still_opens_and_works(version):
     cache = enable_cache(pipe, DBCacheConfig(speedup=4, profile=path))
     generate(pipe, call | {"num_inference_steps": 16})
     assert timeline(cache.stats).count("1") == 4
+
+
+def test_a_stored_profile_of_version_5_still_steers_by_its_clock_and_its_floor():
+    path = STORED.with_name("profile-v5.json")
+    pipe, call = wan_t2v()
+    call |= {"num_inference_steps": 22}
+    stats = served(pipe, call, profile=path)[1]
+    count = Profile.load(path).floor.computed_steps
+    assert stats.plan.count("1") == count and not stats.notes
+    assert stats.plan != served(pipe, call, computed_steps=count)[1].plan
 
 
 @pytest.mark.parametrize("speedup", [3, 4])
@@ -169,7 +192,7 @@ def test_a_profile_that_release_0_1_made_for_a_trained_model_still_gains_by_its_
     [
         (lambda text: text[:100], "not a profile"),
         (lambda text: "[]", "not a profile"),
-        (lambda text: text.replace('"version":2', '"version":5'), "newer dbcache"),
+        (lambda text: text.replace('"version":2', '"version":6'), "newer dbcache"),
         (lambda text: text.replace('"version":2', '"version":4'), "version 4 has no key 'blend'"),
         (lambda text: text.replace('"blend":', '"floor":null,"blend":'), "version 2 has no key 'floor'"),
         (lambda text: text.replace('"levels":[', '"levels":[NaN,'), "levels.0"),
