@@ -139,10 +139,7 @@ class Calibrator:
 
     def _check_floor(self, tuner: Tuner, trials: Trials[Any], probe: Probe) -> None:
         search = self._floor_search or FloorSearch(self.floor, self._counts_for_floor(probe))
-        counts: list[int] = []
-        for count in search.counts_to_try(probe.steps):
-            if sum(counts) + max(count, PROBED_STEPS) <= _budget(probe):
-                counts.append(count)
+        counts = search.counts_to_try(probe.steps, _budget(probe))
         found = self.ranks.of_first({"clock": tuner.clock, "tunings": tuner.tunings})
         profile = self._profile_for([probe], (self._probes or [probe])[0], found)
         configs = [DBCacheConfig(computed_steps=count, profile=profile) for count in counts]

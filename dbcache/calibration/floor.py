@@ -41,10 +41,14 @@ class FloorSearch:
     def samples(self) -> int:
         return sum(len(check.probe.noise) for check in self._checks)
 
-    def counts_to_try(self, steps: int) -> list[int]:
-        """The most useful come first."""
+    def counts_to_try(self, steps: int, budget: int) -> list[int]:
+        """The most useful ones that add up to no more than the `budget`."""
         counts = [each for each in self._counts if self._needed <= each < steps]
-        return [*counts[:_NEAREST], *counts[_NEAREST + 1 :: 2], *counts[_NEAREST::2]]
+        chosen: list[int] = []
+        for each in [*counts[:_NEAREST], *counts[_NEAREST + 1 :: 2], *counts[_NEAREST::2]]:
+            if sum(chosen) + each <= budget:
+                chosen.append(each)
+        return chosen
 
     def add(self, check: Check) -> None:
         self._checks.append(check)

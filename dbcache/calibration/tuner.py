@@ -13,10 +13,11 @@ from dbcache.config.conditions import MAX_STEPS
 from dbcache.config.findings import FittedClock, Tuning
 from dbcache.forecast.plan import best_plan, steps_within
 from dbcache.forecast.prior import Clock, Prior
-from dbcache.stepcache.planner import FEWEST_STEPS
+from dbcache.stepcache.planner import FEWEST_OF_A_LONG_RUN, FEWEST_STEPS
 
 SPEEDUPS = (3.0, 4.0)
 FOR_FEW_STEPS = (2.0, 1.33)  # where the usual speedups would leave too few
+MILD_SPEEDUP = 2.0
 
 
 class Setting(NamedTuple):
@@ -64,6 +65,7 @@ class Tuner:
         self._candidate_clock: Clock | None = None
         self._candidate_shifts: list[Setting] = []
         self._clock_pairs: list[Pair] = []
+        self._many_step_pairs: list[Pair] = []  # of the clock's trials that computed as many steps as a long run needs
         self._shift_pairs: dict[Setting, list[Pair]] = {}
         self._clock_pairs_at: dict[float, list[Pair]] = {}  # on the shifts' schedule, by speedup
         self.clock: FittedClock | None = None
@@ -92,11 +94,13 @@ class Tuner:
                 candidates.append(Setting(speedup, self._candidate_clock))
             if candidates:
                 yield from [Setting(speedup), *candidates]
+        if self._candidate_clock is not None and (milder := self._speedup_with_many_steps(probe)):
+            yield from [Setting(milder), Setting(milder, self._candidate_clock)]
         if not fits or not speedups:
             return
         yield Setting(speedups[0])
         if self._has_schedule(probe):
-            yield from map(self._fitted_shifts, self._shift_fits)
+            yield from self._fitted_shifts()
         yield from (Setting(speedups[0], clock) for clock in self._clock_fit.most_promising_first())
 
     def add(self, probe: Probe, outcomes: Mapping[Setting, Outcome], *, fits: bool) -> None:
@@ -104,6 +108,8 @@ class Tuner:
         if self._candidate_clock is not None:
             checked = [Setting(speedup, self._candidate_clock) for speedup in speedups]
             self._clock_pairs += _pairs(outcomes, checked)
+            if milder := self._speedup_with_many_steps(probe):
+                self._many_step_pairs += _pairs(outcomes, [Setting(milder, self._candidate_clock)])
             for setting in checked if self._has_schedule(probe) else ():
                 self._clock_pairs_at.setdefault(setting.speedup, []).extend(_pairs(outcomes, [setting]))
         for setting in self._candidate_shifts:
@@ -118,20 +124,39 @@ class Tuner:
         self._on_schedule += not self._first.conditions.differences(probe.conditions)
 
     def decide(self) -> None:
-        self.clock = None
-        if self._candidate_clock is not None and verdict.wins(self._clock_pairs):
-            self.clock = FittedClock(**self._candidate_clock._asdict(), **dict(verdict.gain_of(self._clock_pairs)))
+        self.clock = self._winning_clock()
         self._winners = {}
         for setting, pairs in self._shift_pairs.items():
-            rival = self._clock_pairs_at.get(setting.speedup) if self.clock else None
-            if verdict.wins(pairs) and (not rival or verdict.gain_of(pairs).gain > verdict.gain_of(rival).gain):
-                tuning = setting.tuning(self._first.steps)
-                self._winners[setting.speedup] = tuning.model_copy(update=dict(verdict.gain_of(pairs)))
+            if verdict.wins(pairs) and (gain := verdict.gain_of(pairs)).gain > self._gain_so_far(setting.speedup):
+                self._winners[setting.speedup] = setting.tuning(self._first.steps).model_copy(update=dict(gain))
         self._candidate_clock = self._clock_fit.leader
-        self._candidate_shifts = [each for each in map(self._fitted_shifts, self._shift_fits) if each.mixes]
+        self._candidate_shifts = [each for each in self._fitted_shifts() if each.mixes]
         self._clock_pairs = []
+        self._many_step_pairs = []
         self._clock_pairs_at = {}
         self._shift_pairs = {}
+
+    def _winning_clock(self) -> FittedClock | None:
+        """With very few computed steps, other clocks do best. One that was only seen to gain there is kept to those."""
+        if self._candidate_clock is None or not verdict.wins(self._clock_pairs):
+            return None
+        carries_over = bool(self._many_step_pairs) and verdict.quality_gains(self._many_step_pairs).mean() > 0
+        return FittedClock(
+            **self._candidate_clock._asdict(),
+            **dict(verdict.gain_of(self._clock_pairs)),
+            most_computed_steps=None if carries_over else FEWEST_OF_A_LONG_RUN - 1,
+        )
+
+    def _gain_so_far(self, speedup: float) -> float:
+        """Of what has won at this speedup, on the schedule of the shifts."""
+        if speedup in self._winners:
+            return self._winners[speedup].gain
+        pairs = self._clock_pairs_at.get(speedup)
+        return verdict.gain_of(pairs).gain if self.clock and pairs else 0
+
+    def _speedup_with_many_steps(self, probe: Probe) -> float | None:
+        speedups = [*sorted(self.speedups_for(probe)), MILD_SPEEDUP]
+        return next((each for each in speedups if steps_within(probe.steps, each) >= FEWEST_OF_A_LONG_RUN), None)
 
     def _has_schedule(self, probe: Probe) -> bool:
         """Whether a request has the schedule of the shifts, as at least half of those before it had."""
@@ -143,12 +168,15 @@ class Tuner:
         start = self._requests % max(len(speedups), 1)
         return speedups[start:] + speedups[:start]
 
-    def _fitted_shifts(self, speedup: float) -> Setting:
-        """For the leading clock's plan. Until there are any, that plan alone."""
-        plain = Setting(speedup, self._clock_fit.leader)
-        plan = plan_of(plain, self._first)
-        mixes = self._shift_fits[speedup].mixes(plan)
-        return Setting(speedup, plan=plan, mixes=mixes) if mixes else plain
+    def _fitted_shifts(self) -> list[Setting]:
+        """For the plans of the leading clock and of the default. Until a plan has shifts, it stands alone."""
+        settings = []
+        for clock in (self._clock_fit.leader, None):
+            for speedup, fit in self._shift_fits.items():
+                plan = plan_of(Setting(speedup, clock), self._first)
+                mixes = fit.mixes(plan)
+                settings.append(Setting(speedup, plan=plan, mixes=mixes) if mixes else Setting(speedup, clock))
+        return list(dict.fromkeys(settings))
 
 
 def _pairs(outcomes: Mapping[Setting, Outcome], settings: Sequence[Setting]) -> list[Pair]:

@@ -46,16 +46,18 @@ class Gain(Record):
 
 
 class FittedClock(Gain):
-    """The numbers of `forecast.prior.Clock`. They serve any number of steps and any speedup."""
+    """The numbers of `forecast.prior.Clock`. They carry over to other numbers of steps and other speedups."""
 
     onset: float = Field(ge=1e-4, le=10)
     growth: float = Field(ge=0, le=10)
     detail: float = Field(ge=0, le=1e4)
     tail: float = Field(ge=1e-4, le=10)
+    most_computed_steps: int | None = None  # that it serves, if it was not seen to gain with more
 
     def __str__(self) -> str:
         numbers = f"onset {self.onset:.2g}, growth {self.growth:.2g}, detail {self.detail:.2g}, tail {self.tail:.2g}"
-        return f"the fitted clock ({numbers}) {self.in_words}"
+        limit = f". It serves up to {self.most_computed_steps} computed steps" if self.most_computed_steps else ""
+        return f"the fitted clock ({numbers}) {self.in_words}{limit}"
 
 
 class Tuning(Gain):

@@ -66,8 +66,7 @@ class ProfileUse:
         if differences := self._differences(profile, request):
             self.set_aside(f"the profile was made for {' and '.join(differences)}")
             return False
-        if fitted := profile.clock:
-            self.clock = Clock(fitted.onset, fitted.growth, fitted.detail, fitted.tail)
+        self.clock = self._find_clock(profile, count)
         self._tuning = self._find_tuning(profile, request, count)
         if self._tuning and "0" in self._tuning.plan[: self._config.forced_steps]:
             self.set_aside(f"the profile was made without warmup={self._config.forced_steps}")
@@ -117,6 +116,16 @@ class ProfileUse:
         if profile.range is not None:
             return profile.range.differences(request, any_steps=True)
         return profile.differences(request)
+
+    def _find_clock(self, profile: Profile, count: int | None) -> Clock | None:
+        fitted = profile.clock
+        if fitted is None or count is None:
+            return None
+        if fitted.most_computed_steps is None or count <= fitted.most_computed_steps:
+            return Clock(fitted.onset, fitted.growth, fitted.detail, fitted.tail)
+        text = f"the profile's clock is not used, since it gained only with up to {fitted.most_computed_steps} computed"
+        self._note(Note("profile_speedup", f"{text} steps", warns=self._config.rule != "floor"))
+        return None
 
     def _find_tuning(self, profile: Profile, request: Conditions, count: int | None) -> Tuning | None:
         steps = len(request.levels)

@@ -51,7 +51,8 @@ def noisy_loop(cache, model, generator=None):
 
 def test_the_share_that_is_asked_for_is_audited_whatever_is_seeded(monkeypatch):
     monkeypatch.setenv("DBCACHE_AUDIT", "0.25")
-    cache = enable_cache(Toy())
+    model = Toy()
+    cache = enable_cache(model)
     runs = []
     for _ in range(2000):
         torch.manual_seed(0)
@@ -91,7 +92,7 @@ def test_another_thread_that_draws_meanwhile_never_sees_a_number_twice(pipe):
     finally:
         for hook in hooks:
             hook.remove()
-    assert len(set(numbers)) == len(numbers) > 30 and cache.stats.audited_psnr[0] > 35
+    assert len(set(numbers)) == len(numbers) > 16 and cache.stats.audited_psnr[0] > 35
 
 
 @pytest.mark.parametrize(

@@ -12,9 +12,12 @@ from dbcache.calibration.clocks import CLOCKS, ClockFit
 from dbcache.calibration.floor import COUNTS, Check, FloorSearch
 from dbcache.calibration.scores import Score
 from dbcache.calibration.shifts import fit_mixes, gram_of
+from dbcache.calibration.trials import Outcome
+from dbcache.calibration.tuner import Tuner
 from dbcache.config.conditions import Conditions, RequestRange
 from dbcache.config.findings import Weights, support_in_words, supported_share
 from dbcache.forecast.path import Path
+from dbcache.forecast.plan import steps_within
 
 
 def pairs(gains, detail=1):
@@ -87,6 +90,21 @@ def test_a_range_serves_every_cell_of_a_service_and_a_margin_around_it():
     assert not served.differences(conditions(steps=8), any_steps=True)
 
 
+@pytest.mark.parametrize(("steps", "gain_with_many", "limit"), [(8, 5, 7), (20, -5, 7), (20, 5, None)])
+def test_a_clock_serves_many_computed_steps_only_if_it_was_seen_to_gain_with_them(steps, gain_with_many, limit):
+    probe = SimpleNamespace(key="", steps=steps, conditions=conditions(steps), path=Path.shifted(steps), required=[])
+
+    def outcome(setting):
+        gain = gain_with_many if steps_within(steps, setting.speedup) >= 8 else 5
+        return Outcome(np.array(4 * [Score(30 + gain * (setting.clock == CLOCKS[5]))]), np.array([0]), np.zeros(0))
+
+    tuner = Tuner(None, probe)
+    for fits in (True, False):
+        tuner.add(probe, {each: outcome(each) for each in tuner.settings_to_try(probe, fits=fits)}, fits=fits)
+        tuner.decide()
+    assert (tuner.clock.detail, tuner.clock.most_computed_steps) == (CLOCKS[5].detail, limit)
+
+
 def test_a_floor_keeps_its_promise_at_the_confidence_that_it_states():
     """Each request needs a number of steps of its own, and one trial in a while is 3 dB better or worse by luck."""
     chance = random.Random(0)
@@ -102,7 +120,7 @@ def test_a_floor_keeps_its_promise_at_the_confidence_that_it_states():
     for _ in range(100):
         search = FloorSearch(Floor(psnr=30), COUNTS)
         for needed in [draw() for _ in range(24)]:
-            search.add(Check(probe, {count: scores(needed, count) for count in search.counts_to_try(50)[:5]}))
+            search.add(Check(probe, {count: scores(needed, count) for count in search.counts_to_try(50, 148)}))
         if floor := search.result():
             held = np.mean([scores(draw(), floor.computed_steps)[0].psnr >= 30 for _ in range(200)])
             kept.append(held >= floor.share and floor.computed_steps < 50)

@@ -2,6 +2,7 @@
 
 import functools
 
+import accelerate
 import numpy as np
 import peft
 import pytest
@@ -33,7 +34,9 @@ def test_a_floor_is_a_number_of_computed_steps_that_holds_on_fresh_requests(pipe
     floor = floored().floor
     held = []
     for steps in (15, 17):
-        (result, stats), cost = generations(pipe, lambda: served(pipe, call(50, 6, steps), profile=floored()), 1)  # noqa: B023
+        (result, stats), cost = generations(
+            pipe, functools.partial(served, pipe, call(50, 6, steps), profile=floored()), 1
+        )
         assert cost == floor.computed_steps < 12 and not stats.notes
         held += [each >= FLOOR for each in map(psnr, result, served(pipe, call(50, 6, steps), enabled=False)[0])]
     assert np.mean(held) >= floor.share
@@ -100,7 +103,10 @@ def test_a_lora_that_is_loaded_scaled_replaced_or_fused_runs_uncached():
 @pytest.mark.parametrize("change", ["bfloat16", "offloaded"])
 def test_another_dtype_or_offloading_is_no_lora(change):
     pipe = new_pipeline()
-    pipe.to(torch.bfloat16) if change == "bfloat16" else pipe.enable_sequential_cpu_offload(device="cpu")
+    if change == "bfloat16":
+        pipe.to(torch.bfloat16)
+    else:
+        accelerate.cpu_offload(pipe.transformer, torch.device("cpu"))
     stats = served(pipe, call(1, 1, 16) | {"output_type": "latent"}, profile=floored())[1]
     assert stats.blocks_run < stats.blocks_total and not stats.notes
 

@@ -82,6 +82,9 @@ def test_a_clock_steers_any_step_count_and_speedup(wan):
         stats = served(pipe, own, speedup=speedup, profile=profile)[1]
         default = served(pipe, own, speedup=speedup)[1]
         assert stats.plan != default.plan and stats.blocks_run == default.blocks_run and not stats.notes
+    for_few_steps = profile.model_copy(update={"clock": clock.model_copy(update={"most_computed_steps": 7})})
+    stats = served(pipe, own, speedup=speedup, profile=for_few_steps)[1]
+    assert stats.plan == default.plan and stats.note_codes == ["profile_speedup"]
 
 
 def test_a_floor_of_version_4_stands_alone_and_other_requests_run_uncached(tmp_path, monkeypatch):
@@ -89,7 +92,7 @@ def test_a_floor_of_version_4_stands_alone_and_other_requests_run_uncached(tmp_p
     floored = stored.model_copy(update={"floor": SpeedupFloor(speedup=3, limits="PSNR at least 30", samples=22)})
     floored.save(path := tmp_path / "profile.json")
     pipe, call = wan_t2v()
-    assert served(pipe, call, profile=path)[1].plan == stored.tunings[0].plan
+    assert served(pipe, call | {"num_inference_steps": 16}, profile=path)[1].plan == stored.tunings[0].plan
     other = call | {"num_inference_steps": 30}
     result, stats = served(pipe, other, profile=path)
     assert torch.equal(result, served(pipe, other, enabled=False)[0]) and stats.note_codes == ["outside_floor"]

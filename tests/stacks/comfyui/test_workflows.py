@@ -198,17 +198,17 @@ def test_the_second_node_makes_a_profile_that_the_first_uses(tmp_path, monkeypat
         start = noise(4, *NOISE.shape[1:], seed=seed) * NOISE.std(0)
         with calls_of(model) as calls:
             result = sample(calibrating, start, 24, "dpmpp_2m")
-        assert len(calls) <= 5 * 24 and torch.equal(result, sample(model, start, 24, "dpmpp_2m"))
+        assert len(calls) <= 4 * 24 and torch.equal(result, sample(model, start, 24, "dpmpp_2m"))
     assert DBCache.INPUT_TYPES()["optional"]["profile"][0] == ["none", "my model.json"]
-    (tuning,) = Profile.load(tmp_path / "dbcache" / "my model.json").tunings
+    profile = Profile.load(tmp_path / "dbcache" / "my model.json")
     tuned, default = with_node(model, 3.0, profile="my model.json"), with_node(model, 3.0)
     errors = [
         (sample(each, NOISE, 24, "dpmpp_2m") - sample(model, NOISE, 24, "dpmpp_2m")).norm() for each in (tuned, default)
     ]
-    assert tuning.samples == 16 and errors[0] < errors[1] and not warnings(caplog)
+    assert profile.requests == 8 and errors[0] < errors[1] and not warnings(caplog)
     assert torch.equal(sample(tuned, NOISE, 24), sample(default, NOISE, 24)) and "another solver" in caplog.text
     sample(tuned, NOISE, 24, "dpmpp_2m", conds=[[prompt(0, guidance=9.0)], [prompt(0)]])
-    assert "guidance 9" in caplog.text
+    assert "(cfg and guidance)" in caplog.text
     pytest.raises(ValueError, with_node, wan("transformer"), profile="my model.json").match("made for a Network")
     for name in ("../escape", "/tmp/x", ""):
         pytest.raises(ValueError, with_node, model, 3.0, "DBCacheCalibrate", name=name).match("plain file name")

@@ -1,0 +1,55 @@
+"""A floor that the nodes calibrate and keep, behind ComfyUI's own samplers."""
+
+import pytest
+import torch
+
+from dbcache import Profile
+from subjects.comfyui import calls_of, sample
+from subjects.weights import noise
+from tests.stacks.comfyui.support import NOISE, flow_model, warnings, with_node
+
+import folder_paths  # isort: skip (the subjects have put ComfyUI on the path)
+
+FLOOR = 36
+
+
+class Decoder:
+    """Gives pictures as ComfyUI's VAE does, with the colours last."""
+
+    def decode(self, latent):
+        return (latent / NOISE.std(0)).sigmoid().movedim(1, -1)
+
+
+def start(seed):
+    return noise(2, *NOISE.shape[1:], seed=seed) * NOISE.std(0)
+
+
+def psnr(result, reference):
+    return -10 * (Decoder().decode(result) - Decoder().decode(reference)).square().flatten(1).mean(1).log10()
+
+
+def test_a_floor_is_calibrated_on_mixed_runs_and_any_other_run_is_uncached(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(folder_paths, "models_dir", str(tmp_path))
+    model = flow_model()
+    model.model.diffusion_model.bias = torch.nn.Parameter(torch.zeros(4), requires_grad=False)  # for a patch to name
+    options = {"node": "DBCacheCalibrate", "name": "floor", "min_psnr": FLOOR}
+    pytest.raises(ValueError, with_node, model, **options).match("Connect the vae")
+    for seed in range(12):
+        steps = (24, 32)[seed % 2]
+        with calls_of(model) as calls:
+            result = sample(with_node(model, **options, vae=Decoder()), start(seed), steps)
+        assert len(calls) <= 4 * steps and torch.equal(result, sample(model, start(seed), steps))
+    floor = Profile.load(tmp_path / "dbcache" / "floor.json").floor
+
+    def run(model, steps, **settings):
+        with calls_of(model) as calls:
+            return sample(with_node(model, 4.0, profile="floor.json", **settings), start(99), steps), len(calls)
+
+    result, calls = run(model, 29)
+    assert calls == floor.computed_steps < 24 and floor.samples == 8 and not warnings(caplog)
+    assert psnr(result, sample(model, start(99), 29)).min() >= FLOOR
+    assert run(model, 48)[1] == 48 and "not 48" in warnings(caplog)[-1]
+    assert run(model, 48, keep_floor=False)[1] == 12
+    patched = model.clone()
+    assert patched.add_patches({"diffusion_model.bias": (torch.ones(4),)}, 0.8)
+    assert run(patched, 29)[1] == 29 and "checked with no LoRA" in warnings(caplog)[-1]
