@@ -17,10 +17,12 @@ CLOCKS = (
     Clock(onset=0.012, growth=2.9, detail=20, tail=0.1),
     Clock(onset=0.012, growth=2.9, detail=3, tail=0.1),
 )
+CAUTION = 0.4  # dB for each unit of distance from the default. Of two that gain alike, the nearer carries over better
 
 
 class ClockFit:
-    def __init__(self) -> None:
+    def __init__(self, default: Clock) -> None:
+        self._default = default
         self._gains: dict[Clock, list[float]] = {clock: [] for clock in CLOCKS}  # over the default, for each sample
 
     def add(self, clock: Clock, gains: Iterable[float]) -> None:
@@ -29,8 +31,8 @@ class ClockFit:
     @property
     def leader(self) -> Clock | None:
         """None while the default leads."""
-        best = max(CLOCKS, key=self._expected_gain)
-        return best if self._expected_gain(best) > 0 else None
+        gaining = [clock for clock in CLOCKS if self._expected_gain(clock) > 0]
+        return max(gaining, key=lambda each: self._expected_gain(each) - CAUTION * self._distance(each), default=None)
 
     def most_promising_first(self) -> list[Clock]:
         """A request may have the budget for only some. Those that were seldom tried get the benefit of the doubt."""
@@ -44,3 +46,6 @@ class ClockFit:
     def _expected_gain(self, clock: Clock) -> float:
         """One more sample with no gain is counted, so that a single lucky one does not lead."""
         return sum(self._gains[clock]) / (len(self._gains[clock]) + 1)
+
+    def _distance(self, clock: Clock) -> float:
+        return abs(math.log(clock.onset / self._default.onset)) + abs(clock.growth - self._default.growth)

@@ -12,7 +12,7 @@ from dbcache.calibration.verdict import Pair
 from dbcache.config.conditions import MAX_STEPS
 from dbcache.config.findings import FittedClock, Tuning
 from dbcache.forecast.plan import best_plan, steps_within
-from dbcache.forecast.prior import Clock, Prior
+from dbcache.forecast.prior import Clock, Prior, default_clock
 from dbcache.stepcache.planner import FEWEST_OF_A_LONG_RUN, FEWEST_STEPS
 
 SPEEDUPS = (3.0, 4.0)
@@ -60,7 +60,7 @@ class Tuner:
         self._first = first
         self._requests = 0
         self._on_schedule = 0  # the requests that share the first one's
-        self._clock_fit = ClockFit()
+        self._clock_fit = ClockFit(default_clock(first.conditions.size))
         self._shift_fits = {speedup: ShiftFit() for speedup in self.speedups_for(first)}
         self._candidate_clock: Clock | None = None
         self._candidate_shifts: list[Setting] = []

@@ -43,7 +43,7 @@ def test_a_candidate_that_gains_by_blurring_does_not_win():
 
 
 def test_the_clock_that_gains_most_leads_and_those_never_tried_come_first():
-    fit = ClockFit()
+    fit = ClockFit(CLOCKS[2])
     fit.add(CLOCKS[0], np.array([-1.0, -2.0]))
     assert fit.leader is None
     fit.add(CLOCKS[1], np.array([4.0]))  # one lucky sample

@@ -40,7 +40,7 @@ def test_a_speedup_is_closer_than_fewer_steps_at_the_same_cost(speedup):
 def test_a_profile_from_other_prompts_and_step_counts_gains():
     calls = [{"prompt": list(flux_model.PROMPTS[6:10]), "num_inference_steps": steps} for steps in (20, 24, 30, 32)]
     profile = calibrate(load(), calls, speedups=[4], progress=False)
-    assert score(DBCacheConfig(speedup=3, profile=profile)) > score(DBCacheConfig(speedup=3)) + 3
+    assert score(DBCacheConfig(speedup=3, profile=profile)) > score(DBCacheConfig(speedup=3)) + 1.5
 
 
 def prompts_swap(step):

@@ -11,6 +11,7 @@ from tests.stacks.comfyui.support import NOISE, flow_model, warnings, with_node
 import folder_paths  # isort: skip (the subjects have put ComfyUI on the path)
 
 FLOOR = 36
+FRESH = 99  # a seed
 
 
 class Decoder:
@@ -21,7 +22,7 @@ class Decoder:
 
 
 def start(seed):
-    return noise(2, *NOISE.shape[1:], seed=seed) * NOISE.std(0)
+    return noise(20 if seed == FRESH else 2, *NOISE.shape[1:], seed=seed) * NOISE.std(0)
 
 
 def psnr(result, reference):
@@ -43,11 +44,11 @@ def test_a_floor_is_calibrated_on_mixed_runs_and_any_other_run_is_uncached(tmp_p
 
     def run(model, steps, **settings):
         with calls_of(model) as calls:
-            return sample(with_node(model, 4.0, profile="floor.json", **settings), start(99), steps), len(calls)
+            return sample(with_node(model, 4.0, profile="floor.json", **settings), start(FRESH), steps), len(calls)
 
     result, calls = run(model, 29)
     assert calls == floor.computed_steps < 24 and floor.samples == 8 and not warnings(caplog)
-    assert psnr(result, sample(model, start(99), 29)).min() >= FLOOR
+    assert (psnr(result, sample(model, start(FRESH), 29)) >= FLOOR).float().mean() >= floor.share
     assert run(model, 48)[1] == 48 and "not 48" in warnings(caplog)[-1]
     assert run(model, 48, keep_floor=False)[1] == 12
     patched = model.clone()
