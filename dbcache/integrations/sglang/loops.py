@@ -3,7 +3,9 @@
 Each reader takes a `LoopCall`, and may replace its arguments. table.py says which stage has which loop.
 """
 
+import copy
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,6 +17,8 @@ from dbcache.engine.entry import Entry
 from dbcache.integrations import common
 from dbcache.integrations.sglang.stages import find, process_group, valid_tokens
 
+OWN_STAGES = "pipelines_core.stages.model_specific_stages."
+H3_TOKENS = OWN_STAGES + "minimax_h3.packed_tokens"
 _POLICY = "a pi-Flow model predicts a whole policy for each of its few steps, which cannot be forecast"
 _REFINES = "it only refines, in a few distilled steps"
 
@@ -38,6 +42,8 @@ class Loop:
         changes: The objects that the loop changes, each with the names of those attributes. They are put back
             before the loop is run again, as for a calibration.
         patches: Attributes to replace while the loop runs, each as its owner, its name and its value.
+        publish: Takes the loop's result and a copy of the batch, and leaves that as the stage would at its end.
+        makes_whole_result: False if the result is only a part of what the next stages need, such as a tile.
         valid_tokens: How many of this rank's tokens are not padding, if some are.
         computes_every_step: Why no step of this loop should be skipped. Its blocks still may be.
     """
@@ -46,6 +52,8 @@ class Loop:
     request: Mapping[str, Any] | None
     changes: Sequence[tuple[Any, Sequence[str]]] = ()
     patches: Sequence[tuple[Any, str, Any]] = ()
+    publish: Callable[[Any, Any], None] = lambda result, batch: None
+    makes_whole_result: bool = True
     valid_tokens: int | None = None
     computes_every_step: str | None = None
 
@@ -67,10 +75,18 @@ def shared(call: LoopCall) -> Loop:
     context = call.arguments["ctx"]
     ranks = process_group("sp")
     is_second_stage = call.batch.extra.get("ltx2_phase") == "stage2"
+
+    def publish(_: Any, batch: Any) -> None:
+        finished = copy.copy(context)
+        finished.latents = context.latents.clone()
+        finished.is_warmup = True  # so that SGLang neither logs it nor frees the model
+        call.stage._finalize_denoising_loop(finished, batch, call.stage.server_args)
+
     return Loop(
         target=common.experts_of(call.stage),
         request={"scheduler": context.scheduler, "boundary": context.boundary_timestep, "guidance": _guidance(call)},
         changes=[(context, list(context.to_kwargs()))],
+        publish=publish,
         valid_tokens=valid_tokens(call.stage.transformer, call.batch, ranks.rank(), ranks.size()),
         computes_every_step=_REFINES if is_second_stage else None,
     )
@@ -102,7 +118,21 @@ def minimax_h3(call: LoopCall) -> Loop:
         return video[0], audio[0]
 
     arguments["model_forward"] = predict
-    return Loop(target=[arguments["model"]], request={"sigmas": sigmas, "entry": predictions.entry})
+    return Loop([arguments["model"]], {"sigmas": sigmas, "entry": predictions.entry}, publish=_publish_h3)
+
+
+def _publish_h3(result: Any, batch: Any) -> None:
+    """The generated rows come after those of the keyframes and the references."""
+    tokens = find(H3_TOKENS)
+    video, audio = result if isinstance(result, tuple) else (result, None)
+    _, channels, frames, height, width = batch.raw_latent_shape
+    grid = (frames, height // 2, width // 2)
+    batch.latents = tokens.minimax_h3_unpatchify_video_tokens(
+        video[-math.prod(grid) :], latent_shape=(*grid, channels), patch_size=(1, 2, 2)
+    )
+    if audio is not None:
+        rows = 2 * batch.raw_audio_latent_shape[-1]
+        batch.audio_latents = tokens.minimax_h3_unpack_audio_tokens(audio[-rows:], audio_t=rows, audio_channel=2)
 
 
 def flux3(call: LoopCall) -> Loop:
@@ -129,7 +159,15 @@ def flux3(call: LoopCall) -> Loop:
         target=[call.stage.transformer],
         request={"sigmas": sigmas, "guidance": guidance, "entry": predictions.entry},
         changes=[(arguments["packed"], ["data"])],
+        publish=_publish_flux3,
     )
+
+
+def _publish_flux3(rows: Tensor, batch: Any) -> None:
+    """Only the first picture."""
+    flux3 = find(OWN_STAGES + "flux3_image")
+    batch.latent_ids = flux3.latent_ids(*flux3.latent_shape(batch.height, batch.width), rows.device)
+    batch.latents = rows[: len(batch.latent_ids)]
 
 
 def kandinsky6(call: LoopCall) -> Loop:
@@ -148,6 +186,8 @@ def kandinsky6_tiles(call: LoopCall) -> Loop:
     return Loop(
         target=[call.arguments["dit"]],
         request={"scheduler": call.arguments["scheduler"]},
+        publish=lambda tiles, batch: setattr(batch, "latents", tiles),
+        makes_whole_result=False,
         computes_every_step=_POLICY if call.arguments["spec"].is_piflow else None,
     )
 
@@ -205,8 +245,8 @@ def diffusers(call: LoopCall) -> Loop:
     return Loop(target=call.stage.diffusers_pipe, request=None)
 
 
-def _guidance(call: LoopCall) -> float | None:
+def _guidance(call: LoopCall) -> float:
     if not call.batch.do_classifier_free_guidance:
-        return None
+        return 1.0
     pipeline_config = call.arguments["server_args"].pipeline_config
     return float(pipeline_config.get_classifier_free_guidance_scale(call.batch, call.batch.guidance_scale))

@@ -52,14 +52,15 @@ class Plugin:
             pipeline.post_init()
         theirs = {name: text for name, text in os.environ.items() if name.startswith("SGLANG_CACHE_DIT_")}
         config = common.as_cache_dit(DBCacheConfig.from_env(theirs)).overridden(self._own)
-        served = [stage for stage in map(behind_router, pipeline.stages) if self._worker.serves(stage)]
+        stages = [behind_router(stage) for stage in pipeline.stages]
+        served = [stage for stage in stages if self._worker.serves(stage)]
         if not served and server_args.disagg_role in ("monolithic", "denoiser") and not server_args.stage_deployment:
             raise ValueError(
                 f"dbcache: {type(pipeline).__name__} has a denoising loop that dbcache does not serve (see "
                 f"docs/sglang-models.md). Use another model, {_OR_SWITCH_OFF}"
             )
         for stage in served:
-            self._worker.hook(stage)
+            self._worker.hook(stage, stages[stages.index(stage) + 1 :])
             if self._on_by_default or as_denoising_stage(stage)._cache_dit_requested():
                 self._worker.check(stage, config)
         self._service.announce(config)

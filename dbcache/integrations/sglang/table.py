@@ -6,9 +6,8 @@ from typing import Any
 
 from dbcache.integrations import common
 from dbcache.integrations.sglang import loops
+from dbcache.integrations.sglang.loops import OWN_STAGES
 from dbcache.integrations.sglang.stages import STAGE
-
-_OWN = "pipelines_core.stages.model_specific_stages."
 
 
 @dataclass(frozen=True)
@@ -31,8 +30,8 @@ class Row:
 
 
 _SHARED = Row((STAGE + "._run_denoising_loop",), loops.shared)
-_H3 = _OWN + "minimax_h3.denoise_loop:"
-_HUNYUAN_IMAGE3 = _OWN + "hunyuan_image3.ar_stage:HunyuanImage3AR."
+_H3 = OWN_STAGES + "minimax_h3.denoise_loop:"
+_HUNYUAN_IMAGE3 = OWN_STAGES + "hunyuan_image3.ar_stage:HunyuanImage3AR."
 
 # By the class that defines the stage's `forward`.
 ROWS = {
@@ -45,16 +44,16 @@ ROWS = {
         mounts_cache_dit=True,
     ),
     "Flux3ImageDenoiseStage": Row(
-        (_OWN + "flux3_image:denoise_packed", _OWN + "flux3_image:denoise_flow_map"),
+        (OWN_STAGES + "flux3_image:denoise_packed", OWN_STAGES + "flux3_image:denoise_flow_map"),
         loops.flux3,
         also_used=("managers.forward_context:get_forward_context",),
     ),
     "Kandinsky6DenoisingStage": Row(
-        (_OWN + "kandinsky6.denoising:Kandinsky6DenoisingStage._run_joint_denoise_loop",),
+        (OWN_STAGES + "kandinsky6.denoising:Kandinsky6DenoisingStage._run_joint_denoise_loop",),
         loops.kandinsky6,
     ),
     "Kandinsky6SRDenoisingStage": Row(
-        (_OWN + "kandinsky6_sr.sampling:_denoise_chunk",),
+        (OWN_STAGES + "kandinsky6_sr.sampling:_denoise_chunk",),
         loops.kandinsky6_tiles,
     ),
     "HunyuanImage3AR": Row(

@@ -6,14 +6,11 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-from torch import Tensor
-from torch.utils._pytree import tree_map_only
-
 import dbcache
 from dbcache.config import DBCacheConfig
 from dbcache.integrations import common
 from dbcache.integrations.service import Service
-from dbcache.integrations.sglang import stages
+from dbcache.integrations.sglang import replay, stages
 from dbcache.integrations.sglang.loops import Loop, LoopCall
 from dbcache.integrations.sglang.settings import Wish, request_config, wish_of
 from dbcache.integrations.sglang.stages import as_denoising_stage, find, is_warmup, log, marked_as_cached
@@ -34,14 +31,16 @@ class Worker:
         self._own = own
         self._service = service
         self._hooked: set[str] = set()
+        self._decoders: dict[Any, list[Any]] = {}  # for each stage, those that make pictures of its result
         self._announced: Announced | None = None
 
     def serves(self, stage: Any) -> bool:
         return row_of(type(stage)) is not None
 
-    def hook(self, stage: Any) -> None:
+    def hook(self, stage: Any, later_stages: list[Any]) -> None:
         """Only the loops of the loaded pipeline are hooked, so that a change in another's stops no server."""
         row = _row(stage)
+        self._decoders[stage] = [] if any(map(self.serves, later_stages)) else later_stages
         stages.require([*row.functions, *row.also_used])
         for function in {*row.functions} - self._hooked:
             path, _, name = function.replace(":", ".").rpartition(".")
@@ -102,13 +101,17 @@ class Worker:
             why = f"{name} allows it no cache of blocks. Use speedup"
             _report(batch, log().warning, f"this request ran UNCACHED, since {why}")
             return run_uncached()
-        loop = row.reader(LoopCall(stage, batch, arguments, skips_blocks))
+        call = LoopCall(stage, batch, arguments, skips_blocks)
+        loop = row.reader(call)
         if loop.computes_every_step and not skips_blocks:
             _report(batch, log().info, f"{name} computes every step, since {loop.computes_every_step}")
             return run_uncached()
+        return self._run_cached(call, loop, config, run_loop)
 
+    def _run_cached(self, call: LoopCall, loop: Loop, config: DBCacheConfig, run_loop: Callable[[], Any]) -> Any:
+        denoiser = as_denoising_stage(call.stage)
         cache = _enable(loop, denoiser, config)
-        rewind = _rewinder(loop) if calibrating else None
+        rewind = replay.rewinder(loop) if self._service.may_replay(cache) else None
 
         def generate() -> Any:
             if rewind is not None:
@@ -116,19 +119,18 @@ class Worker:
             with ExitStack() as stack:
                 for patch in loop.patches:
                     stack.enter_context(common.replaced(*patch))
-                if skips_blocks:
+                if call.skips_blocks:
                     stack.enter_context(marked_as_cached(denoiser))
                     stack.enter_context(stages.whole_block_outputs(denoiser.transformer))
                 if loop.request is not None:
                     stack.enter_context(cache.request(**loop.request))
                 return run_loop()
 
-        if is_warmup(batch):
-            return generate()
-        changed = [getattr(owner, name) for owner, names in loop.changes for name in names]
-        return self._service.run(
-            cache, generate, common.generators_in([batch.generator, *arguments.values(), *changed])
-        )
+        if is_warmup(call.batch):
+            with cache.override(audit=0):
+                return generate()
+        pictures = functools.partial(replay.pictures, call, loop, self._decoders[call.stage])
+        return self._service.run(cache, generate, pictures=pictures)
 
     def _whose_loop(self, arguments: dict[str, Any]) -> Announced:
         """A loop that is a plain function has neither the stage nor the batch among its arguments."""
@@ -176,14 +178,3 @@ def _enable(loop: Loop, denoiser: Any, config: DBCacheConfig) -> "dbcache.Cache"
 def _decides_for_each_list(target: Any) -> bool:
     """Whether each list of blocks has a probe of its own, as cache-dit's registry has it."""
     return isinstance(target, list) and type(target[0]).__name__ != "FluxTransformer2DModel"
-
-
-def _rewinder(loop: Loop) -> Callable[[], None]:
-    """Gives a function that puts back what the loop changes, as it is now."""
-    saved = [(owner, name, getattr(owner, name)) for owner, names in loop.changes for name in names]
-
-    def rewind() -> None:
-        for owner, name, value in saved:
-            setattr(owner, name, tree_map_only(Tensor, Tensor.clone, value))
-
-    return rewind

@@ -105,7 +105,10 @@ IN_A_SERVER = {
     "ZImage",
 }
 AS_A_STAGE = {"Flux3Image", "HunyuanImage3", "Kandinsky6SR", "Kandinsky6TI2VA", "MiniMaxH3Image", "PiH3"}
-WITHOUT_THRESHOLD_RULE = {"LLaDAImage": "SGLang allows it no cache of blocks, and stops at start-up."}
+WITHOUT_THRESHOLD_RULE = {
+    "HiDreamO1Image": "The threshold rule finds no list of blocks in it, and nor does cache-dit.",
+    "LLaDAImage": "SGLang allows it no cache of blocks.",
+}
 
 _STAGE_ALONE = "Its denoising stage ran, without the encoders and the VAE."
 _PI_FLOW = "Under `speedup`, the distilled checkpoint computes every step."

@@ -7,6 +7,7 @@ import sys
 import types
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import narrow
 import torch
@@ -45,6 +46,10 @@ def register():
         HookRegistry.register(name, functools.partial(build_narrow, widths), HookType.AROUND)
     HookRegistry.register(RUNTIME + "models.dits.minimax_h3._modulate_gate", gate_in_place, HookType.AROUND)
     HookRegistry.register(LTX2_MODEL + "prepare_prompt_kv", count_prompt_cache, HookType.BEFORE)
+    HookRegistry.register(RUNTIME + "layers.usp.pack_qkv_destination_major_cpu", pack_for_ranks, HookType.REPLACE)
+    # LTX-2 passes its first frame through a video codec, which is not installed.
+    codec = RUNTIME + "pipelines_core.stages.image_encoding.LTX2ImageEncodingStage._apply_video_codec_compression"
+    HookRegistry.register(codec, lambda frame, crf: frame, HookType.REPLACE)
     # As on Blackwell, FLUX.2's blocks return their last addition undone.
     HookRegistry.register(RUNTIME + "models.dits.flux_2._defer_gated_residual", lambda *three: three, HookType.REPLACE)
     # The packed exchange is a Triton kernel. The plain one runs over gloo.
@@ -61,6 +66,11 @@ def register():
 def use_plain_rotation(*_, **__):
     """Otherwise Qwen-VL's rotary embedding imports a kernel of vLLM's, which it never calls."""
     sys.modules[ROTARY]._is_cpu = True
+
+
+def pack_for_ranks(q, k, v, ranks, out):
+    """In place of a kernel that is not installed. Each rank gets its heads of every row."""
+    return out.copy_(torch.cat([q, k, v], dim=-1).unflatten(1, (ranks, -1)).transpose(0, 1))
 
 
 def gate_in_place(add_gated, x, *args, allow_inplace=True, **kwargs):
@@ -184,12 +194,12 @@ def write_h3(_, stage, batch, server_args):
 
 
 def watch_diffusers(forward, stage, batch, server_args):
-    """Its steps are not told apart, and its result is the picture."""
+    """Its steps are not told apart."""
     pipe = stage.diffusers_pipe
     begin(types.SimpleNamespace(transformer=pipe.transformer, transformer_2=None), batch, server_args)
-    with counting():
+    with counting(), mock.patch.object(pipe.vae, "decode", wraps=pipe.vae.decode) as decode:
         forward(stage, batch, server_args)
-    batch.latents = batch.output
+    batch.latents = decode.call_args.args[0]
     save(batch, None)
     return batch
 
