@@ -152,7 +152,10 @@ class Server(Command):
         while job.get("status") in ("queued", "in_progress"):
             time.sleep(0.5)
             job = self._call("get", f"/v1/videos/{job['id']}").json()
-        return self.outcome(None if job.get("status") == "completed" else str(job))
+        if job.get("status") != "completed":
+            return self.outcome(str(job))
+        assert self._call("get", f"/v1/videos/{job['id']}/content").content[4:8] == b"ftyp"  # an MP4 file
+        return self.outcome(None)
 
     def image(self, picture=None, **body):
         """With the bytes of a `picture`, it is an edit."""

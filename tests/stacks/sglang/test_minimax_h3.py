@@ -1,20 +1,23 @@
 """MiniMax-H3 in a real server, from the prompt to the video file. Its weights are random."""
 
 import io
+import json
+import re
 
 import pytest
 import soundfile
 import torch
 
 from subjects.weights import noise
-from tests.stacks.sglang.launch import data_url, distance, png
+from tests.stacks.sglang.launch import ROOT, data_url, distance, png
 from tests.stacks.sglang.minimax_h3 import BLOCKS
 
 pytestmark = pytest.mark.stack
 
 STEPS = 50
 TARGET = {"short_edge": 64, "aspect_ratio": "1:1", "duration_seconds": 4}
-CLIP = {"prompt": "a cat", "task": "t2va", "conditions": [], "target": TARGET, "seed": 0, "num_inference_steps": STEPS}
+# The request that the manual shows, for a small video.
+CLIP = json.loads(re.search(r"-d '(.+?)'", (ROOT / "docs" / "sglang.md").read_text(), re.S)[1]) | {"target": TARGET}
 OFF = {"enable_cache_dit": False}
 SPEEDUP = {"DBCACHE_SPEEDUP": "3"}
 RULES = {
@@ -32,6 +35,7 @@ ONE_RANK = {
     "fewer steps": CLIP | OFF | {"num_inference_steps": STEPS // 3},
     "lossless": CLIP | {"quality": "lossless"},
 }
+WARM_UP = ("--warmup-mode", "server", "--warmup-resolutions", "64x64")
 TWO_RANKS = ("--num-gpus", 2, "--ulysses-degree", 2)
 
 
@@ -51,7 +55,7 @@ def are_equal(outcome, other):
 
 @pytest.fixture(scope="module")
 def alone(serve):
-    return checked(serve("h3", SPEEDUP, SHARED | OURS | ONE_RANK))
+    return checked(serve("h3", SPEEDUP, SHARED | OURS | ONE_RANK, *WARM_UP))
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 """What stops SGLang at its start, and what needs no running server."""
 
+import json
 import subprocess
 import sys
 from importlib import import_module, metadata
@@ -15,6 +16,7 @@ from dbcache.adapters.schedulers import Schedule
 from dbcache.integrations.sglang import plugin
 from dbcache.integrations.sglang.stages import TESTED
 from tests.stacks.sglang import launch
+from tests.stacks.sglang.model_table import WITHOUT_THRESHOLD_RULE
 
 pytestmark = pytest.mark.stack
 
@@ -37,8 +39,8 @@ def test_a_bad_variable_stops_the_command(generate):
 
 
 def test_a_pipeline_with_its_own_loop_stops_the_command(generate):
-    outcome = generate({"DBCACHE_SPEEDUP": "3"}, "--backend", "diffusers")
-    assert outcome.error and "dbcache: DiffusersPipeline has a denoising loop of its own" in outcome.log
+    outcome = generate({"DBCACHE_SPEEDUP": "3"}, "--pipeline-class-name", "WanDMDPipeline")
+    assert outcome.error and "dbcache: WanDMDPipeline has a denoising loop that dbcache does not serve" in outcome.log
 
 
 def test_settings_that_the_model_cannot_take_stop_the_start(serve):
@@ -120,5 +122,16 @@ def test_sglangs_schedulers_are_steered_under_autocast(path):
 
 
 def test_the_table_of_pipelines_is_current():
-    code = "from tests.stacks.fates import *; assert rows('sglang') == written('sglang'), 'run `make fates`'"
-    subprocess.run([sys.executable, "-c", code], check=True)
+    subprocess.run([sys.executable, "-c", "from tests.stacks.model_table import check; check('sglang')"], check=True)
+
+
+@pytest.mark.parametrize(
+    ("variables", "refused"), [({"DBCACHE_SPEEDUP": "3"}, []), ({"DBCACHE_THRESHOLD": "0.2"}, ["LLaDAImage"])]
+)
+def test_every_served_pipeline_passes_sglangs_validation(variables, refused, tmp_path):
+    command = [sys.executable, "-m", "tests.stacks.sglang.validation", tmp_path / "errors.json"]
+    subprocess.run(command, env=launch.environment(tmp_path, variables), check=True, capture_output=True)
+    errors = json.loads((tmp_path / "errors.json").read_text())
+    failed = {name: each for name, each in errors.items() if each}
+    assert len(errors) > 50 and list(failed) == refused, failed
+    assert {*refused} <= WITHOUT_THRESHOLD_RULE.keys()

@@ -5,6 +5,7 @@ python -m tests.stacks.sglang.validation ERRORS.json
 
 import json
 import sys
+import traceback
 from pathlib import Path
 from unittest import mock
 
@@ -12,18 +13,32 @@ from tests.stacks.model_table import REFUSED
 from tests.stacks.sglang import model_table
 from tests.stacks.sglang.native import find
 
+# SGLang's registry lists no checkpoint of these, and knows them by a part of the name.
+UNLISTED = {
+    "Diffusers": "Qwen/Qwen-Image",
+    "GlmImage": "example/GLM-Image",
+    "LingBotVideo": "example/lingbot-video-moe",
+    "LingBotVideoRefiner": "example/lingbot-video-moe",
+}
+IMAGE_RELEASE = {"vae": [], "_minimax_h3": {"schema_version": 1, "partition": "image", "tasks": ["t2i"]}}
 
-def error_of(pipeline, checkpoint):
-    """The checkpoint is not at hand, so its index only names the pipeline."""
-    index = {"_class_name": pipeline.pipeline_name}
+
+def error_of(name, pipeline, checkpoint):
+    """The checkpoint is not at hand, so what SGLang would read of it is made up."""
+    index = {"_class_name": pipeline.pipeline_name} | (IMAGE_RELEASE if name == "MiniMaxH3Image" else {})
+    arguments = {"backend": "diffusers"} if name == "Diffusers" else {"pipeline_class_name": pipeline.pipeline_name}
     find("registry:get_model_info").cache_clear()
-    with mock.patch.object(find("registry"), "maybe_download_model_index", return_value=index):
+    with (
+        mock.patch.object(find("registry"), "maybe_download_model_index", return_value=index),
+        mock.patch.object(find("runtime.utils.hf_diffusers_utils"), "maybe_download_model_index", return_value=index),
+        mock.patch.object(find("runtime.pipelines.flux3_image_package"), "resolve_flux3_image_package"),
+    ):
         try:
             find("runtime.server_args:ServerArgs").from_kwargs(
-                model_path=checkpoint, pipeline_class_name=pipeline.pipeline_name, backend="sglang"
+                **{"backend": "sglang"} | arguments, model_path=checkpoint
             )
-        except Exception as error:
-            return f"{type(error).__name__}: {error}"
+        except Exception:
+            return traceback.format_exc(limit=-4)
     return None
 
 
@@ -31,10 +46,10 @@ def main(path):
     pipelines = model_table.pipelines()
     served = [row.pipeline for row in model_table.rows() if row.speedup != REFUSED]
     find("runtime.platforms.plugins:apply_plugin_hooks")()
-    errors = {
-        name: {checkpoint: error_of(pipelines[name], checkpoint) for checkpoint in model_table.checkpoints_of(name)}
-        for name in served
-    }
+    errors = {}
+    for name in served:
+        checkpoints = model_table.checkpoints_of(name) or [UNLISTED[name]]
+        errors[name] = [error for each in checkpoints if (error := error_of(name, pipelines[name], each))]
     Path(path).write_text(json.dumps(errors))
 
 
