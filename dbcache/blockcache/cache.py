@@ -46,10 +46,14 @@ class BlockCache:
         valid_tokens: Callable[[], int] | None,
         record: Record,
     ) -> None:
-        self._config, self._schedule, self._ranks = config, schedule, ranks
-        self._valid_tokens, self._record = valid_tokens, record
+        self._config = config
+        self._schedule = schedule
+        self._ranks = ranks
+        self._valid_tokens = valid_tokens
+        self._record = record
         self._states: dict[str, StackState] = {}
-        self._unhooked, self._hooks = [block for expert in experts for block in expert.hooked], ExitStack()
+        self._unhooked = [block for expert in experts for block in expert.hooked]
+        self._hooks = ExitStack()
         self._mask = self._fit(config, 0)
         if config.secondary_has_mask and (switch := schedule.switch()) is not None:
             self._fit(config.for_expert(1), switch)  # a wrong length fails now, not at the switch
@@ -65,13 +69,15 @@ class BlockCache:
 
     def on_model_call(self, call: Call, run: Method) -> Any:
         """The model's own `forward` runs, and each of its blocks arrives at `on_block`."""
-        self._call, self._offload = call, OffloadGroups(call.expert.offloads_groups)
+        self._call = call
+        self._offload = OffloadGroups(call.expert.offloads_groups)
         if call.opens_stage:
             self._step_skips = None
         while self._unhooked:  # only now, so that a request that is refused leaves no hook behind
-            plain = type(block := self._unhooked.pop()())
+            block = self._unhooked.pop()()
+            plain_class = type(block)
             self._hooks.callback(hooks.attach(block, __call__=_call_block))
-            private.register_like(type(block), plain)
+            private.register_like(type(block), plain_class)
         try:
             with hooks.bound(_calling, self):
                 output = run()
@@ -82,8 +88,10 @@ class BlockCache:
         return output
 
     def on_block(self, method: Method, block: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-        expert, forward = self._call.expert, self._forward
-        if stack := next((stack for stack in expert.stacks if id(block) in stack.positions), None):
+        expert = self._call.expert
+        forward = self._forward
+        stack = next((stack for stack in expert.stacks if id(block) in stack.positions), None)
+        if stack is not None:
             if forward is None or forward.stack is not stack:
                 if forward is not None:
                     self._finish_stack(forward)
@@ -108,7 +116,8 @@ class BlockCache:
         self._hooks.close()
 
     def _begin_stack(self, stack: Stack) -> CachedForward:
-        call, state = self._call, self._state_of(stack)
+        call = self._call
+        state = self._state_of(stack)
         # Taken out while the blocks run, so that a call that fails leaves no half-written state.
         branch = state.branches.pop(call.branch, None)
         verdict = self._decide(state, branch)
@@ -134,7 +143,8 @@ class BlockCache:
                 f"{self._call.expert.name} did not call the blocks that dbcache watches, so nothing can be skipped. "
                 "Name the ones that it calls as `block(...)` with blocks=, or use DBCacheConfig(speedup=...)"
             )
-        branch, self._step_skips = forward.branch, verdict.skip
+        self._step_skips = verdict.skip
+        branch = forward.branch
         branch.watch.conclude()
         branch.skipped += verdict.skip
         branch.in_a_row = branch.in_a_row + 1 if verdict.skip else 0
@@ -170,7 +180,8 @@ class BlockCache:
 
     def _state_of(self, stack: Stack) -> StackState:
         if stack.name not in self._states:
-            step, own = self._call.step, self._config.for_expert(int(stack.secondary))
+            step = self._call.step
+            own = self._config.for_expert(int(stack.secondary))
             mask = self._fit(own, step) if stack.secondary and self._config.secondary_has_mask else self._mask
             self._states[stack.name] = StackState(own, step, mask, warmup_steps(own, step, mask))
         return self._states[stack.name]

@@ -27,7 +27,8 @@ class History:
     def record(self, step: int, value: Tensor, less: Tensor | None = None) -> None:
         """Store `value - less` over the oldest entry."""
         if self.values and _layout(self.values[-1]) != _layout(value):
-            self.steps, self.values = [], []
+            self.steps = []
+            self.values = []
         buffer = self.values.pop(0) if len(self.values) == self.depth else None
         if not value.is_floating_point():  # a mask or an index is kept, never mixed
             self.values = [value.clone()]

@@ -33,7 +33,7 @@ class InPlaceWatch:
         self._arrival: torch.cuda.Event | None = None
 
     def keep(self, tensor: Tensor) -> Tensor:
-        if self._safe is None and self._overwritten is not None and (self._arrival is None or self._arrival.query()):  # type: ignore[no-untyped-call]
+        if self._safe is None and self._overwritten is not None and self._has_arrived():
             self._safe = not self._overwritten.numpy()
         if self._safe:
             return tensor
@@ -41,18 +41,23 @@ class InPlaceWatch:
 
     def inspect(self, given: Tensor, kept: Tensor, outputs: Sequence[Tensor]) -> None:
         if self._overwritten is None and not given.is_meta:
-            given, kept, outputs = local(given), local(kept), [local(output) for output in outputs]
+            given = local(given)
             # An input that is handed on could be overwritten by a later block, or by the loop.
-            handed_on = any(torch._C._is_alias_of(given, output) for output in outputs)  # type: ignore[attr-defined]
-            self._findings.append((given != kept).any() | handed_on)
+            handed_on = any(torch._C._is_alias_of(given, local(output)) for output in outputs)  # type: ignore[attr-defined]
+            self._findings.append((given != local(kept)).any() | handed_on)
 
     def conclude(self) -> None:
         """Call after each whole pass. The first one's findings decide."""
         if self._findings:
             found = torch.stack([finding.to(self._findings[0].device) for finding in self._findings]).any()
-            self._overwritten, self._findings = found.to("cpu", non_blocking=found.is_cuda), []
+            self._overwritten = found.to("cpu", non_blocking=found.is_cuda)
+            self._findings = []
             if found.is_cuda:
                 self._arrival = torch.cuda.current_stream(found.device).record_event()
+
+    def _has_arrived(self) -> bool:
+        """Whether the device has copied its answer to the host."""
+        return self._arrival is None or bool(self._arrival.query())  # type: ignore[no-untyped-call]
 
 
 @dataclass
@@ -71,7 +76,7 @@ class Span:
         self.wiring = wiring
         self.outputs: list[Tensor] = []
         self._watch = watch
-        self._block = -1
+        self._block: int | None = None  # the position of the latest one that ran
         self._last_inputs: Mapping[str, Tensor] = {}
         if wiring:
             inputs = {name: tensor for name, tensor in inputs.items() if name in wiring.sources}
@@ -86,16 +91,20 @@ class Span:
         return all(output.shape in shapes for output in self.outputs if output.is_floating_point())
 
     def run_block(self, position: int, run: Method, inputs: Mapping[str, Tensor]) -> Any:
-        self.outputs, self._last_inputs = [], {}  # freed before the block allocates
+        # What the block before took and gave is freed before this one allocates.
+        self.outputs = []
+        self._last_inputs = {}
         output = run()
-        self.outputs, self._last_inputs = tensors_of(output), inputs
-        if self._block < 0:
+        self.outputs = tensors_of(output)
+        self._last_inputs = inputs
+        if self._block is None:
             for name in self._copied:
                 self._watch.inspect(inputs[name], self.first_inputs[name], self.outputs)
         self._block = position
         return output
 
     def close(self, localize: Localize, main: str) -> Wiring:
+        assert self._block is not None
         if self.wiring is None or self.wiring.last_block != self._block:
             streams = pair(self.outputs, self._last_inputs, localize, main)
             sources = [self._source(*link, localize) for link in zip(self.outputs, streams, strict=True)]
@@ -129,8 +138,10 @@ def pair(
         if len(names) > 1 and not output.is_meta:
             distances = torch.stack([_distance(output, parts[name]) for name in names])
             names = [names[int(distances.argmin())]]
-        partners.append(names[0] if names else None)
-        free.pop(partners[-1] or "", None)
+        partner = names[0] if names else None
+        partners.append(partner)
+        if partner is not None:
+            del free[partner]
     return partners
 
 

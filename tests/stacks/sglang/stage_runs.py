@@ -18,6 +18,7 @@ from unittest import mock
 
 import torch
 
+import dbcache
 from subjects.cases import TEXT
 from subjects.weights import noise
 from tests.stacks import families
@@ -221,21 +222,44 @@ def h3_image(server_args):
     return Subject(stage, stage.transformer.blocks, fields, ends_step="step_profile")
 
 
-def h3_pixels(server_args):
-    """pi-H3 makes its pixels from the last call's features. Its pixel head needs a GPU, so they are the result."""
-    stage = h3_stage(server_args, dwd_output=True)
-    stage.transformer.dwd_norm_out = lambda features, *_: features
-    stage.transformer.decode_dwd_pixels = lambda features, _: features
+def h3_video(server_args, quality="lossless", **options):
+    stage = h3_stage(server_args, **options)
 
     def fields(steps):
-        rows = {"initial_video_rows": noise(32, 96), "initial_audio_rows": noise(16, 32)}
-        extra = h3_extra(latent_t=2, latent_h=8, latent_w=8, audio_t=8, **rows)
-        return {"extra": extra | {"minimax_h3_sigmas": {"video": shifted(steps, 1), "audio": shifted(steps, 1)}}}
+        rows = {"initial_video_rows": noise(128, 96), "initial_audio_rows": noise(128, 32)}
+        extra = h3_extra(latent_t=8, latent_h=8, latent_w=8, audio_t=64, **rows)
+        extra["minimax_h3_sigmas"] = {"video": shifted(steps, 12), "audio": shifted(steps, 3)}
+        return {"extra": extra, "quality": quality}
 
-    return Subject(stage, stage.transformer.blocks, fields, lambda batch: [batch.extra["minimax_h3_dwd_pixels"]])
+    return Subject(stage, stage.transformer.blocks, fields, lambda batch: [batch.latents, batch.audio_latents])
+
+
+def h3_on_one_list_of_sigmas(server_args):
+    """For comparison: the cache is told only the video's sigmas."""
+    subject = h3_video(server_args)
+    forward = subject.stage.forward
+    request = dbcache.Cache.request
+
+    def with_first_list(cache, sigmas, **others):
+        return request(cache, sigmas=sigmas[0], **others)
+
+    subject.stage.forward = mock.patch.object(dbcache.Cache, "request", with_first_list)(forward)
+    return subject
+
+
+def h3_pixels(server_args):
+    """pi-H3 makes its pixels from the last call's features. Its pixel head needs a GPU, so they are the result."""
+    subject = h3_video(server_args, dwd_output=True)
+    subject.stage.transformer.dwd_norm_out = lambda features, *_: features
+    subject.stage.transformer.decode_dwd_pixels = lambda features, _: features
+    subject.result = lambda batch: [batch.extra["minimax_h3_dwd_pixels"]]
+    return subject
 
 
 SUBJECTS = {
+    "h3": h3_video,
+    "h3 on one list": h3_on_one_list_of_sigmas,
+    "h3 high quality": lambda server_args: h3_video(server_args, quality="high"),  # a server allows it only on H200s
     "h3 image": h3_image,
     "h3 pixels": h3_pixels,
     "kandinsky6": kandinsky6,

@@ -11,7 +11,7 @@ from tests.stacks.sglang.stage_runs import STEPS, SUBJECTS
 
 pytestmark = pytest.mark.stack
 
-SPECIAL = ("kandinsky6 pi-flow", "h3 pixels")
+SPECIAL = ("kandinsky6 pi-flow", "h3 pixels", "h3 on one list", "h3 high quality")
 FORECAST = [name for name in SUBJECTS if name not in SPECIAL]
 
 
@@ -87,6 +87,19 @@ def test_a_calibration_reruns_the_loop_from_its_start_and_serves_the_uncached_re
     outcome = calibrating(name)["default"]
     assert len(outcome["blocks"]) > len(ours(name)["off"]["blocks"])
     assert are_equal(outcome, ours(name)["off"])
+
+
+def test_h3s_audio_is_forecast_better_on_its_own_sigmas_than_on_the_videos(ours):
+    _, on_its_own = distances(ours("h3")["speedup"], ours("h3")["off"])
+    _, on_the_videos = distances(ours("h3 on one list")["speedup"], ours("h3")["off"])
+    print("the audio from the uncached run:", on_its_own, "and on the video's sigmas:", on_the_videos)
+    assert on_its_own < on_the_videos / 1.5
+
+
+def test_h3s_high_quality_keeps_sglangs_mask_beside_a_speedup(theirs, tmp_path):
+    name = "h3 high quality"
+    outcome = run_stages(tmp_path, {"DBCACHE_SPEEDUP": "3"}, name)(name)["default"]
+    assert outcome["blocks"] == theirs(name)["default"]["blocks"] != theirs("h3")["default"]["blocks"]
 
 
 def test_a_policy_is_not_forecast_and_the_log_says_so(ours):
