@@ -15,7 +15,7 @@ FLOORS := $(shell sed -nE 's/^ +"(diffusers|pydantic|torch|transformers)>=([0-9.
 IN_PARALLEL := -m pytest -q -n 2 --dist loadfile -p no:benchmark
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python $(IN_PARALLEL)
 
-.PHONY: demo test lint lock test-all test-oldest test-latest test-stacks test-sglang bench timings fates gpu
+.PHONY: demo test lint lock test-all test-oldest test-latest test-stacks test-sglang bench timings model-tables gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/dbcache demo
@@ -55,10 +55,10 @@ test-stacks: test-sglang test-vllm-omni test-comfyui
 test-sglang: $(SGLANG)/.installed
 	OMP_NUM_THREADS=1 PYTHONPATH=tests/stacks/sglang/site $(SGLANG)/bin/python -m pytest -q -rP tests/stacks/sglang
 
-# Rewrites the table of the stacks' pipelines in docs/models.md.
-fates: $(SGLANG)/.installed $(VENV)-vllm-omni/.installed
-	PYTHONPATH=tests/stacks/sglang/site $(SGLANG)/bin/python -m tests.stacks.fates sglang
-	VLLM_TARGET_DEVICE=cpu $(OMNI)/bin/python -m tests.stacks.fates vllm_omni
+# Rewrites the tables in docs/sglang-models.md and docs/vllm-omni-models.md.
+model-tables: $(SGLANG)/.installed $(VENV)-vllm-omni/.installed
+	PYTHONPATH=tests/stacks/sglang/site $(SGLANG)/bin/python -m tests.stacks.model_table sglang
+	VLLM_TARGET_DEVICE=cpu $(OMNI)/bin/python -m tests.stacks.model_table vllm_omni
 
 # Rewrites the docs' figures. `make bench PARTS=speedup` runs one part: see benchmarks/__main__.py.
 bench: $(VENV)/.installed-dev
