@@ -234,9 +234,29 @@ def h3_video(server_args, quality="lossless", **options):
     return Subject(stage, stage.transformer.blocks, fields, lambda batch: [batch.latents, batch.audio_latents])
 
 
+def exact_output(call, buffer, positions):
+    """What a model would give that was trained on values about -1 and 1. Random weights know no sigma."""
+    rows = call[positions]["position_ids"]
+    x = call[buffer][0, rows]
+    sigma = 1 - call["unique_timesteps"][call["inverse_indices"][rows], None]
+    variance = sigma**2 + 0.1 * (1 - sigma) ** 2
+    mean = torch.tanh(x * (1 - sigma) / variance)
+    x0 = mean + 0.1 * (1 - sigma) * (x - (1 - sigma) * mean) / variance
+    return (x0 - x) / sigma
+
+
+def h3_exact(server_args):
+    def replace_outputs(model, args, call, outputs):
+        return exact_output(call, "x", "img_pos_for_infer_output_info"), exact_output(call, "audio_x", "audio_pos_info")
+
+    subject = h3_video(server_args)
+    subject.stage.transformer.register_forward_hook(replace_outputs, with_kwargs=True)
+    return subject
+
+
 def h3_on_one_list_of_sigmas(server_args):
     """For comparison: the cache is told only the video's sigmas."""
-    subject = h3_video(server_args)
+    subject = h3_exact(server_args)
     forward = subject.stage.forward
     request = dbcache.Cache.request
 
@@ -258,6 +278,7 @@ def h3_pixels(server_args):
 
 SUBJECTS = {
     "h3": h3_video,
+    "h3 exact": h3_exact,
     "h3 on one list": h3_on_one_list_of_sigmas,
     "h3 high quality": lambda server_args: h3_video(server_args, quality="high"),  # a server allows it only on H200s
     "h3 image": h3_image,

@@ -11,7 +11,7 @@ from tests.stacks.sglang.stage_runs import STEPS, SUBJECTS
 
 pytestmark = pytest.mark.stack
 
-SPECIAL = ("kandinsky6 pi-flow", "h3 pixels", "h3 on one list", "h3 high quality")
+SPECIAL = ("kandinsky6 pi-flow", "h3 pixels", "h3 exact", "h3 on one list", "h3 high quality")
 FORECAST = [name for name in SUBJECTS if name not in SPECIAL]
 
 
@@ -90,8 +90,8 @@ def test_a_calibration_reruns_the_loop_from_its_start_and_serves_the_uncached_re
 
 
 def test_h3s_audio_is_forecast_better_on_its_own_sigmas_than_on_the_videos(ours):
-    _, on_its_own = distances(ours("h3")["speedup"], ours("h3")["off"])
-    _, on_the_videos = distances(ours("h3 on one list")["speedup"], ours("h3")["off"])
+    _, on_its_own = distances(ours("h3 exact")["speedup"], ours("h3 exact")["off"])
+    _, on_the_videos = distances(ours("h3 on one list")["speedup"], ours("h3 exact")["off"])
     print("the audio from the uncached run:", on_its_own, "and on the video's sigmas:", on_the_videos)
     assert on_its_own < on_the_videos / 1.5
 
