@@ -144,3 +144,11 @@ def test_a_sampler_that_adds_noise_is_noticed(serve):
     outcomes = checked(serve("h3_renoising", {"DBCACHE_COMPUTED_STEPS": "4"}, requests))
     assert [sum(outcomes[name].blocks[0]) for name in requests] == [6 * BLOCKS, 4 * BLOCKS, 4 * BLOCKS + 2]
     assert "this sampler adds noise" in outcomes["speedup"].lines[0]
+
+
+def test_an_audit_decodes_both_runs_and_serves_the_uncached_one(serve, alone):
+    audited = checked(serve("h3", SPEEDUP | {"DBCACHE_AUDIT": "1"}, {"clip": CLIP}))["clip"]
+    print(audited.lines)
+    assert audited.blocks[0] == alone["speedup"].blocks[0] + alone["off"].blocks[0]
+    assert are_equal(audited, alone["off"])
+    assert re.search(r"audit.* dB", audited.lines[0]) and "latents" not in audited.lines[0]

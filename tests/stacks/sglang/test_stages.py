@@ -87,6 +87,7 @@ def test_a_calibration_reruns_the_loop_from_its_start_and_serves_the_uncached_re
     outcome = calibrating(name)["default"]
     assert len(outcome["blocks"]) > len(ours(name)["off"]["blocks"])
     assert are_equal(outcome, ours(name)["off"])
+    print(outcome["lines"])
 
 
 def test_h3s_audio_is_forecast_better_on_its_own_sigmas_than_on_the_videos(ours):
