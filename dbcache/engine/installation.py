@@ -90,7 +90,12 @@ class Installation:
         )
         if config.enabled and config.audit and not can_be_audited.get():
             request.note(_NOT_AUDITED)
-        if config.enabled and config.floor and (checked_with := config.floor.difference(self.target.weights())):
-            request.note(outside_floor(f"the floor was checked with {checked_with}"))
-            request.stop_caching(Reason.OUTSIDE_FLOOR)
+        check_floor(request, config, self.target)
         return request
+
+
+def check_floor(request: Request, config: DBCacheConfig, target: Target) -> None:
+    """A request runs uncached if its floor was checked with other weights, such as without its LoRA."""
+    if config.enabled and config.floor and (checked_with := config.floor.difference(target.weights())):
+        request.note(outside_floor(f"the floor was checked with {checked_with}"))
+        request.stop_caching(Reason.OUTSIDE_FLOOR)

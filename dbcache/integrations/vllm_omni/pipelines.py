@@ -18,6 +18,7 @@ class Row:
     # While a pipeline loads, it is told that cache-dit is on, so that it refuses what is unsafe under any cache.
     # Not so if it would refuse for no such reason, or would switch cache-dit on by itself.
     loads_as_cached: bool = True
+    has_sessions: bool = False  # whether a request leaves state for the next, so that it cannot be run again
     no_threshold_rule: str | None = None  # the reason, as the rest of a sentence that begins with "it"
     refused: str | None = None  # likewise
 
@@ -45,7 +46,7 @@ ROWS = {
     "Cosmos3OmniDiffusersPipeline": _COSMOS3,
     "Cosmos3OmniPipeline": _COSMOS3,
     "DiffusersAdapterPipeline": _NO_CACHE,
-    "DreamZeroPipeline": Row(functions=("diffuse",), loop=loops.dreamzero),
+    "DreamZeroPipeline": Row(functions=("diffuse",), loop=loops.dreamzero, has_sessions=True),
     "Gr00tN1d7Pipeline": _OWN_LOOP,
     "HiDreamO1ImagePipeline": Row(models=("model",), blocks=("model.language_model.layers",), loop=loops.hidream_o1),
     "HunyuanImage3ForCausalMM": Row(loop=loops.hunyuan_image3, step_loop=step_loops.SchedulerSteps()),

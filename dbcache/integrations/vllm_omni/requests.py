@@ -15,6 +15,7 @@ from dbcache.integrations import common
 from dbcache.integrations.service import Service
 from dbcache.integrations.vllm_omni import pipelines, ranks
 from dbcache.integrations.vllm_omni.loops import LoopCall, LoopFacts
+from dbcache.integrations.vllm_omni.pictures import PictureReader
 from dbcache.integrations.vllm_omni.settings import (
     GO_WITHOUT,
     STACK,
@@ -31,15 +32,21 @@ _NO_DENOISING = Entry(view=lambda arguments: None)
 class CachedForward:
     """Stands in for a pipeline's `forward`, which runs one batch of requests."""
 
-    def __init__(self, pipeline: Any, row: pipelines.Row, config: DBCacheConfig, *, for_cache_dit: bool) -> None:
+    def __init__(self, runner: Any, row: pipelines.Row, config: DBCacheConfig, *, for_cache_dit: bool) -> None:
         """`for_cache_dit` says that the user asked for cache-dit, whose guidance branches' ranks decide together."""
-        self._pipeline = pipeline
+        self._pipeline = runner.pipeline
+        self._pictures = PictureReader(runner.od_config)
         self._row = row
-        self._forward = pipeline.forward
+        self._forward = runner.pipeline.forward
         self._config = config
         self._for_cache_dit = for_cache_dit
         self._service = Service(ranks.log)
         self._cache = self._enable(config)
+        if row.has_sessions and self._service.may_replay(self._cache):
+            raise ValueError(
+                f"calibration and the audit run a request several times, but {type(self._pipeline).__name__} would "
+                "take each run for the next one of its session. Unset DBCACHE_CALIBRATE, and set audit to 0"
+            )
         self._service.announce(config)
 
     def __call__(self, batch: Any) -> Any:
@@ -50,8 +57,8 @@ class CachedForward:
         if any(other != config for other in others):
             return [output for one in batch.requests for output in self(dataclasses.replace(batch, requests=[one]))]
         self._cache = self._enable(config)
-        generators = common.generators_in(each.generator for each in batch.sampling_params_list)
-        return self._service.run(self._cache, lambda: self._generate(batch), generators)
+        pictures = functools.partial(self._pictures.read, batch.sampling_params_list[0])
+        return self._service.run(self._cache, lambda: self._generate(batch), pictures=pictures)
 
     def _settings_of(self, params: Any) -> DBCacheConfig:
         server = self._config

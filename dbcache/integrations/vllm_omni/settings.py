@@ -43,6 +43,8 @@ def settings_of_request(server: DBCacheConfig, params: Any) -> DBCacheConfig:
         raise ValueError(f'dbcache: a request gave {asked!r}, but must give settings, such as {{"speedup": 2}}')
     if asked.get("profile") is not None:  # a client must not name files on the server
         raise ValueError("dbcache: a request cannot give a profile. Set DBCACHE_PROFILE on the server")
+    if "audit" in asked:  # which would double its work
+        raise ValueError("dbcache: a request cannot ask for an audit. Set DBCACHE_AUDIT on the server")
     if params.quality == "lossless":
         server = server.replace(enabled=False)
     return server.overridden(DBCacheConfig.model_validate(asked)) if asked else server
@@ -51,7 +53,11 @@ def settings_of_request(server: DBCacheConfig, params: Any) -> DBCacheConfig:
 def guidance_of(params: Any) -> dict[str, float]:
     """The scales that a request gave. A profile fits only the requests that have those that it was made with."""
     scales = {"guidance_scale": params.guidance_scale} if params.guidance_scale_provided else {}
-    return scales if params.true_cfg_scale is None else scales | {"true_cfg_scale": params.true_cfg_scale}
+    if params.guidance_scale_2 not in (None, params.guidance_scale):
+        scales["guidance_scale_2"] = params.guidance_scale_2
+    if params.true_cfg_scale is not None:
+        scales["true_cfg_scale"] = params.true_cfg_scale
+    return scales
 
 
 def fit_to_experts(config: DBCacheConfig, steps: Sequence[int]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from dbcache.adapters.distributed import SyncGroup
 from dbcache.adapters.experts import plain_expert
 from dbcache.engine.calls import ModelCall
 from dbcache.engine.clock import Clock
+from dbcache.engine.installation import check_floor
 from dbcache.engine.request import OpenCall, Request
 from dbcache.engine.target import Target
 from dbcache.integrations.vllm_omni import pipelines, ranks
@@ -39,10 +40,10 @@ class StepExecution:
         self._config = config
         self._requests: dict[str, SteppedRequest] = {}
         models = pipelines.models_of(row, pipeline)
-        target = Target(models, pipelines.blocks_of(row, models[0]), group=list(ranks.groups()))
-        target.describe(config)  # refuses a profile of another model
+        self._target = Target(models, pipelines.blocks_of(row, models[0]), group=list(ranks.groups()))
+        self._target.describe(config)  # refuses a profile of another model
         # Every rank holds whole latents and the guided prediction here.
-        self._ranks = replace(target.ranks(), same_input=True)
+        self._ranks = replace(self._target.ranks(), same_input=True)
         ranks.log(f"dbcache gives each request of a batch its own cache, with {config.to_python()}")
 
     def execute_stepwise(self, scheduled: Any) -> Any:
@@ -64,7 +65,7 @@ class StepExecution:
         require_step_cache(config)
         prepared = self._prepare_encode(state, **kwargs)
         if state.total_steps > 1:
-            self._requests[state.request_id] = SteppedRequest(state, self._steps, config, self._ranks)
+            self._requests[state.request_id] = SteppedRequest(state, self._steps, config, self._target, self._ranks)
         return prepared
 
     def step_scheduler(self, state: Any, prediction: Tensor, **kwargs: Any) -> None:
@@ -80,9 +81,12 @@ class StepExecution:
 class SteppedRequest:
     """One request's cache. A step opens before its batch runs, and is answered after."""
 
-    def __init__(self, state: Any, steps: SchedulerSteps, config: DBCacheConfig, group: SyncGroup) -> None:
+    def __init__(
+        self, state: Any, steps: SchedulerSteps, config: DBCacheConfig, target: Target, group: SyncGroup
+    ) -> None:
         schedule = steps.schedule(state)
         self._request = Request(config, schedule, _EXPERTS, ranks=group, loop=steps.loop(state))
+        check_floor(self._request, config, target)
         self._steps = steps
         self._call: OpenCall | None = None
         if schedule.scheduler is not None:

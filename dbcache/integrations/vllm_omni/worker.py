@@ -27,10 +27,10 @@ def check(stack_config: Any, config: DBCacheConfig) -> None:
             raise ValueError(f"dbcache cannot run with {what}. Drop that, or {GO_WITHOUT}")
     if stack_config.step_execution:
         require_step_cache(config)
-        if CALIBRATE in common.own_variables():
+        if CALIBRATE in common.own_variables() or config.audit:
             raise ValueError(
-                f"{CALIBRATE} runs each request several times, which step execution cannot do. Calibrate without "
-                "--step-execution: the profile then serves with it too"
+                f"{CALIBRATE} and audit run a request several times, which step execution cannot do. Use them on a "
+                "server without --step-execution. Its profile then serves this one too"
             )
     if name := stack_config.model_class_name:  # the stack may find it out only later
         _require_served(name, pipelines.row_of(name), stack_config)
@@ -59,7 +59,7 @@ def load_with_cache(runner: Any, load: Callable[[], None], config: DBCacheConfig
         pipeline.prepare_encode = steps.prepare_encode
         pipeline.step_scheduler = steps.step_scheduler
     else:
-        pipeline.forward = CachedForward(pipeline, row, config, for_cache_dit=for_cache_dit)
+        pipeline.forward = CachedForward(runner, row, config, for_cache_dit=for_cache_dit)
 
 
 def _require_served(name: str, row: pipelines.Row, stack_config: Any) -> None:

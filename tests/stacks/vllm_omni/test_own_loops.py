@@ -188,3 +188,8 @@ def test_a_request_for_text_runs_as_without_the_cache(checkpoint, lines, name):
             runs.append((worker.finished[request].output["payload"]["text"], worker.blocks_run))
     assert runs[0] == runs[1] and runs[0][1] > 10 * BLOCKS
     assert lines[1:] == ["dbcache: a single step is never cached"]
+
+
+def test_a_robots_session_is_never_run_twice(checkpoint):
+    with pytest.raises(Exception, match="its session"), start_case(checkpoint, "dreamzero", {"DBCACHE_AUDIT": "1"}):
+        pass

@@ -1,4 +1,4 @@
-"""`vllm serve --omni` under Ulysses, on the command line that its users type."""
+"""`vllm serve --omni`, on the command line that its users type."""
 
 import json
 import os
@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -20,15 +21,15 @@ STEPS = 12
 ALL_BLOCKS = 2 * STEPS * BLOCKS
 
 
-@pytest.fixture
-def server(checkpoint, tmp_path):
+@contextmanager
+def serve(model, flags, speedup, tmp_path):
     import httpx  # late, since `make test` collects this file without it
 
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [Path(sys.executable).with_name("vllm"), "serve", checkpoint("t2v"), "--omni"]
-    command += f"--host 127.0.0.1 --port {port} --dtype float32 --enforce-eager --ulysses-degree 2".split()
-    command += ["--cache-backend", "dbcache", "--cache-config", '{"speedup": 3}']
+    command = [Path(sys.executable).with_name("vllm"), "serve", model, "--omni"]
+    command += f"--host 127.0.0.1 --port {port} --enforce-eager {flags}".split()
+    command += ["--cache-backend", "dbcache", "--cache-config", json.dumps({"speedup": speedup})]
     log = tmp_path / "log"
     with (
         log.open("w") as file,
@@ -44,6 +45,23 @@ def server(checkpoint, tmp_path):
             if process.poll() is None:
                 os.killpg(process.pid, signal.SIGTERM)
             process.wait(60)
+
+
+@pytest.fixture
+def server(checkpoint, tmp_path):
+    with serve(checkpoint("t2v"), "--dtype float32 --ulysses-degree 2", 3, tmp_path) as started:
+        yield started
+
+
+def test_minimax_h3_as_the_docs_serve_it(checkpoint, tmp_path):
+    extra = {"task": "t2va", "duration": 5, "aspect_ratio": "16:9"}
+    form = {"prompt": "A cat", "num_inference_steps": 50, "seed": 0, "size": "64x64", "extra_params": json.dumps(extra)}
+    with serve(checkpoint("minimax_h3"), "--trust-remote-code --task-type fl2va", 2, tmp_path) as (client, log):
+        response = client.post("/v1/videos/sync", data=form)
+        assert response.status_code == 200, response.text
+        assert client.post("/v1/videos/sync", data=form | {"quality": "lossless"}).status_code == 200
+    assert "50 steps, 25 of 50 calls skipped, 100 of 200 blocks ran" in log.read_text()
+    assert "50 steps, 0 of 50 calls skipped" in log.read_text()
 
 
 def test_mixed_requests(server):

@@ -172,7 +172,8 @@ def test_two_ranks_equal_one(checkpoint, layout):
     ("kind", "variables", "message"),
     [
         ("qwen_image", {"DBCACHE_THRESHOLD": "0.2"}, "threshold rule decides once for a whole batch"),
-        ("qwen_image", {"DBCACHE_CALIBRATE": "profile.json"}, "Calibrate without --step-execution"),
+        ("qwen_image", {"DBCACHE_CALIBRATE": "profile.json"}, "server without --step-execution"),
+        ("qwen_image", {"DBCACHE_AUDIT": "0.1"}, "server without --step-execution"),
         ("t2v", {}, "cannot serve WanPipeline under step execution"),
     ],
 )
