@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -48,6 +48,13 @@ class Branch:
         return self.reference.nbytes + sum(each.nbytes for span in self.spans.values() for each in span.residuals)
 
 
+class Forecast(NamedTuple):
+    """The output of a span that is being skipped."""
+
+    last_block: int  # which will return it
+    tensors: list[Tensor]
+
+
 @dataclass
 class CachedForward:
     stack: Stack
@@ -65,7 +72,7 @@ class CachedForward:
     _probe: Span | None = None
     _middle: Span | None = None
     _middle_start: int = 0
-    _forecast: tuple[int, list[Tensor]] | None = None  # the block that will return it, and the tensors
+    _forecast: Forecast | None = None
 
     def on_block(self, method: Method, block: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         position = self.stack.positions[id(block)]
@@ -123,11 +130,21 @@ class CachedForward:
 
     def _decide(self) -> Verdict:
         """The first call closes the probe, and stores its residual unless it skips. Later ones repeat the verdict."""
-        span, self._probe = self._probe, None
+        span = self._probe
+        self._probe = None
         if span is None:
             self.verdict = self.verdict or Verdict(False, Reason.NEW_INPUT)
             return self.verdict
-        wiring = self.branch.probe_wiring = span.close(self.ranks.localize, self.stack.main_stream)
+        before, after = self._close_probe(span)
+        self.verdict = self.verdict or self._measure(after, before)
+        if not self.verdict.skip:
+            self.branch.reference.record(self.step, after, less=before)
+        return self.verdict
+
+    def _close_probe(self, span: Span) -> tuple[Tensor, Tensor]:
+        """This rank's real tokens of the main stream, before the probe's blocks and after them."""
+        wiring = span.close(self.ranks.localize, self.stack.main_stream)
+        self.branch.probe_wiring = wiring
         if self.stack.main_stream in wiring.streams:
             index = wiring.streams.index(self.stack.main_stream)
         else:
@@ -135,14 +152,12 @@ class CachedForward:
         after = span.outputs[index]
         before = self._source(span.first_inputs, wiring.sources[index], after)
         before = after.new_zeros(()).expand_as(after) if before is None else before.to(after.device)
-        after, before = local(after), local(before, like=after)
-        if self.valid_tokens is not None:
-            valid = self.valid_tokens()
-            after, before = after[..., :valid, :], before[..., :valid, :]
-        self.verdict = self.verdict or self._measure(after, before)
-        if not self.verdict.skip:
-            self.branch.reference.record(self.step, after, less=before)
-        return self.verdict
+        before = local(before, like=after)
+        after = local(after)
+        if self.valid_tokens is None:
+            return before, after
+        valid = self.valid_tokens()
+        return before[..., :valid, :], after[..., :valid, :]
 
     def _measure(self, after: Tensor, before: Tensor) -> Verdict:
         """A rank with nothing to compare still joins the `all_reduce`, with a third value that makes all compute."""
@@ -175,7 +190,8 @@ class CachedForward:
         return output
 
     def _store_middle(self) -> None:
-        span, self._middle = self._middle, None
+        span = self._middle
+        self._middle = None
         if span is None:
             return
         if not span.outputs:
@@ -184,7 +200,8 @@ class CachedForward:
         stored = self.branch.spans.get(self._middle_start)
         if stored is None or stored.wiring is not wiring:
             depth = self.config.taylor_order + 1 if self.config.forecast == "taylor" else 1
-            stored = self.branch.spans[self._middle_start] = Stored(wiring, [History(depth) for _ in span.outputs])
+            stored = Stored(wiring, [History(depth) for _ in span.outputs])
+            self.branch.spans[self._middle_start] = stored
         for residual, output, source in zip(stored.residuals, span.outputs, wiring.sources, strict=True):
             residual.record(self.step, output, less=self._source(span.first_inputs, source, output))
 
@@ -194,10 +211,11 @@ class CachedForward:
         What the model adds in between, such as a ControlNet's signal, is in the residual already, and is dropped.
         """
         if self._forecast is None and (stored := self.branch.spans.get(self._position)):
-            self._forecast = stored.wiring.last_block, self._apply(stored, inputs)
+            self._forecast = Forecast(stored.wiring.last_block, self._apply(stored, inputs))
         if self._forecast is None or self._position not in self.branch.templates:
             raise self._other_blocks()
-        (last_block, tensors), template = self._forecast, self.branch.templates[self._position]
+        last_block, tensors = self._forecast
+        template = self.branch.templates[self._position]
         if self._position == last_block:
             self._forecast = None
             return fill(template, tensors)

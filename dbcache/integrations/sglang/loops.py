@@ -75,6 +75,9 @@ def shared(call: LoopCall) -> Loop:
     context = call.arguments["ctx"]
     ranks = process_group("sp")
     is_second_stage = call.batch.extra.get("ltx2_phase") == "stage2"
+    # Unless it is marked as cached, MOSS-Image gets both guidance branches from one call, as two outputs for one
+    # latent. The step cache would take the second for no branch, and only reuse it.
+    pairs_branches = type(call.stage).__name__ == "MOSSImageDenoisingStage"
 
     def publish(_: Any, batch: Any) -> None:
         finished = copy.copy(context)
@@ -86,6 +89,7 @@ def shared(call: LoopCall) -> Loop:
         target=common.experts_of(call.stage),
         request={"scheduler": context.scheduler, "boundary": context.boundary_timestep, "guidance": _guidance(call)},
         changes=[(context, list(context.to_kwargs()))],
+        patches=[(call.stage, "_cache_dit_enabled", True)] if pairs_branches else [],
         publish=publish,
         valid_tokens=valid_tokens(call.stage.transformer, call.batch, ranks.rank(), ranks.size()),
         computes_every_step=_REFINES if is_second_stage else None,

@@ -18,7 +18,6 @@ from unittest import mock
 
 import torch
 
-import dbcache
 from subjects.cases import TEXT
 from subjects.weights import noise
 from tests.stacks import families
@@ -215,6 +214,7 @@ def h3_image(server_args):
     def fields(steps):
         return {
             "sigmas": shifted(steps, 3),
+            "raw_latent_shape": (1, 24, 1, 8, 8),
             "extra": h3_extra(latent_h=8, latent_w=8, initial_video_rows=noise(16, 96)),
         }
 
@@ -229,41 +229,32 @@ def h3_video(server_args, quality="lossless", **options):
         rows = {"initial_video_rows": noise(128, 96), "initial_audio_rows": noise(128, 32)}
         extra = h3_extra(latent_t=8, latent_h=8, latent_w=8, audio_t=64, **rows)
         extra["minimax_h3_sigmas"] = {"video": shifted(steps, 12), "audio": shifted(steps, 3)}
-        return {"extra": extra, "quality": quality}
+        shapes = {"raw_latent_shape": (1, 24, 8, 8, 8), "raw_audio_latent_shape": (2, 32, 64)}
+        return {"extra": extra, "quality": quality, **shapes}
 
     return Subject(stage, stage.transformer.blocks, fields, lambda batch: [batch.latents, batch.audio_latents])
 
 
-def exact_output(call, buffer, positions):
+def exact_v(x, sigma):
     """What a model would give that was trained on values about -1 and 1. Random weights know no sigma."""
-    rows = call[positions]["position_ids"]
-    x = call[buffer][0, rows]
-    sigma = 1 - call["unique_timesteps"][call["inverse_indices"][rows], None]
     variance = sigma**2 + 0.1 * (1 - sigma) ** 2
     mean = torch.tanh(x * (1 - sigma) / variance)
     x0 = mean + 0.1 * (1 - sigma) * (x - (1 - sigma) * mean) / variance
-    return (x0 - x) / sigma
+    return (x - x0) / sigma
 
 
 def h3_exact(server_args):
+    """The model's outputs are replaced, so that the video and the audio are two flows apart from each other."""
+
+    def output(call, buffer, positions):
+        rows = call[positions]["position_ids"]
+        return -exact_v(call[buffer][0, rows], 1 - call["unique_timesteps"][call["inverse_indices"][rows], None])
+
     def replace_outputs(model, args, call, outputs):
-        return exact_output(call, "x", "img_pos_for_infer_output_info"), exact_output(call, "audio_x", "audio_pos_info")
+        return output(call, "x", "img_pos_for_infer_output_info"), output(call, "audio_x", "audio_pos_info")
 
     subject = h3_video(server_args)
     subject.stage.transformer.register_forward_hook(replace_outputs, with_kwargs=True)
-    return subject
-
-
-def h3_on_one_list_of_sigmas(server_args):
-    """For comparison: the cache is told only the video's sigmas."""
-    subject = h3_exact(server_args)
-    forward = subject.stage.forward
-    request = dbcache.Cache.request
-
-    def with_first_list(cache, sigmas, **others):
-        return request(cache, sigmas=sigmas[0], **others)
-
-    subject.stage.forward = mock.patch.object(dbcache.Cache, "request", with_first_list)(forward)
     return subject
 
 
@@ -279,7 +270,6 @@ def h3_pixels(server_args):
 SUBJECTS = {
     "h3": h3_video,
     "h3 exact": h3_exact,
-    "h3 on one list": h3_on_one_list_of_sigmas,
     "h3 high quality": lambda server_args: h3_video(server_args, quality="high"),  # a server allows it only on H200s
     "h3 image": h3_image,
     "h3 pixels": h3_pixels,

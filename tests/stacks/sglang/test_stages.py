@@ -6,12 +6,14 @@ import sys
 import pytest
 import torch
 
+import dbcache
+from subjects.weights import noise
 from tests.stacks.sglang import launch
-from tests.stacks.sglang.stage_runs import STEPS, SUBJECTS
+from tests.stacks.sglang.stage_runs import STEPS, SUBJECTS, exact_v, shifted
 
 pytestmark = pytest.mark.stack
 
-SPECIAL = ("kandinsky6 pi-flow", "h3 pixels", "h3 exact", "h3 on one list", "h3 high quality")
+SPECIAL = ("kandinsky6 pi-flow", "h3 pixels", "h3 exact", "h3 high quality")
 FORECAST = [name for name in SUBJECTS if name not in SPECIAL]
 
 
@@ -87,14 +89,37 @@ def test_a_calibration_reruns_the_loop_from_its_start_and_serves_the_uncached_re
     outcome = calibrating(name)["default"]
     assert len(outcome["blocks"]) > len(ours(name)["off"]["blocks"])
     assert are_equal(outcome, ours(name)["off"])
-    print(outcome["lines"])
+    assert all(line.startswith("dbcache: calibrated on") for line in outcome["lines"]), outcome["lines"]
 
 
-def test_h3s_audio_is_forecast_better_on_its_own_sigmas_than_on_the_videos(ours):
-    _, on_its_own = distances(ours("h3 exact")["speedup"], ours("h3 exact")["off"])
-    _, on_the_videos = distances(ours("h3 on one list")["speedup"], ours("h3 exact")["off"])
-    print("the audio from the uncached run:", on_its_own, "and on the video's sigmas:", on_the_videos)
-    assert on_its_own < on_the_videos / 1.5
+class ExactFlow(torch.nn.Module):
+    def forward(self, x, timestep):
+        return exact_v(x, timestep)
+
+
+@torch.no_grad()
+def flow_alone(x, sigmas, told_sigmas, plan):
+    model = ExactFlow()
+    cache = dbcache.enable_cache(model, plan=plan)
+    with cache.request(sigmas=told_sigmas):
+        for step in range(STEPS):
+            cache.step(step)
+            x = x + (sigmas[step + 1] - sigmas[step]) * model(x, sigmas[step])
+    return x
+
+
+@pytest.mark.parametrize(("output", "width", "shift", "other_shift"), [(0, 96, 12, 3), (1, 32, 3, 12)])
+def test_h3s_video_and_audio_are_each_forecast_as_they_would_be_alone(ours, output, width, shift, other_shift):
+    outcome = ours("h3 exact")["speedup"]
+    plan = "".join("1" if blocks else "0" for blocks in outcome["blocks"])
+    got = outcome["result"][output].flatten().sort().values  # since the stage has rearranged the rows
+
+    def distance_from_alone(told_shift):
+        alone = flow_alone(noise(1, 128, width), shifted(STEPS, shift), shifted(STEPS, told_shift), plan)
+        return launch.distance(got, alone.flatten().sort().values)
+
+    print("on its own sigmas:", distance_from_alone(shift), "and on the other's:", distance_from_alone(other_shift))
+    assert distance_from_alone(shift) < distance_from_alone(other_shift) / 10
 
 
 def test_h3s_high_quality_keeps_sglangs_mask_beside_a_speedup(theirs, tmp_path):
