@@ -3,9 +3,9 @@
 import io
 import json
 import re
+import wave
 
 import pytest
-import soundfile
 import torch
 
 from subjects.weights import noise
@@ -109,7 +109,9 @@ def test_a_request_that_names_a_lossless_quality_is_uncached_as_in_sglang(alone)
 
 def sound():
     file = io.BytesIO()
-    soundfile.write(file, 0.1 * noise(3 * 32_000, 2).numpy(), 32_000, format="WAV")
+    with wave.open(file, "wb") as writer:
+        writer.setparams((2, 2, 32_000, 0, "NONE", ""))
+        writer.writeframes((3000 * noise(3 * 32_000, 2)).short().numpy().tobytes())
     return file.getvalue()
 
 
