@@ -14,7 +14,7 @@ from dbcache.config import DBCacheConfig
 Configs = Sequence[DBCacheConfig | Mapping[str, Any]]
 
 QUICK: Configs = ({"threshold": 0.24}, {"speedup": 3})
-LADDER: Configs = (
+USUAL_CONFIGS: Configs = (
     *(
         rule | {"payback": payback}
         for rule in ({"threshold": 0.08}, {"threshold": 0.24}, {"max_consecutive": 8, "threshold": 0.4})

@@ -21,7 +21,7 @@ from dbcache.adapters.private import other_cache
 from dbcache.bench import measure, report, terminal
 from dbcache.bench.floor import DEFAULT_FLOOR, Floor
 from dbcache.bench.frontier import envelope, points
-from dbcache.bench.methods import BASELINE, LADDER, Configs, Setting, fewer_steps, ours, suited
+from dbcache.bench.methods import BASELINE, USUAL_CONFIGS, Configs, Setting, fewer_steps, ours, suited
 from dbcache.bench.metrics import score
 from dbcache.bench.peers import sweep
 from dbcache.bench.perceptual import Perceptual
@@ -61,7 +61,9 @@ def run(
         repeats: How often the first call is timed, under each config and each peer's `timed_peers` best settings.
         floor: The lowest "psnr", lowest "ssim" and highest "perceptual" distance that every call must hold.
     """
-    given = list({each.name: each for each in map(ours, suited(pipe, LADDER) if configs is None else configs)}.values())
+    given = list(
+        {each.name: each for each in map(ours, suited(pipe, USUAL_CONFIGS) if configs is None else configs)}.values()
+    )
     if unknown := set(redo) - set(get_args(Redo)):
         raise ValueError(f"redo has {sorted(unknown)}: choose from {get_args(Redo)}")
     floor = Floor.model_validate(floor or {})
@@ -120,8 +122,8 @@ def check_input(pipe: Any, calls: Sequence[Call]) -> None:
     if switched_off():
         raise ValueError("DBCACHE_ENABLED=false switches the cache off: unset it to measure the cache")
     for expert in find_experts(pipe).values():
-        if mend := other_cache(expert, find_blocks(expert)):
-            raise ValueError(f"the baseline must be uncached, but {mend}")
+        if fix := other_cache(expert, find_blocks(expert)):
+            raise ValueError(f"the baseline must be uncached, but {fix}")
     if routing.installation_of(pipe):
         raise ValueError("the baseline must be uncached, but dbcache is on: call disable_cache(pipe) first")
     for call in calls:

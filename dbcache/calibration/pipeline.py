@@ -79,7 +79,7 @@ def calibrate(
 def _probed(
     installation: Installation, calls: Sequence[Mapping[str, Any]], floor: Floor
 ) -> list[tuple[Trials[Any], Probe]]:
-    """Any request that cannot run fails here, before the dear work begins."""
+    """Any request that cannot run fails here, before the costly work begins."""
     weights = functools.cache(installation.target.weights)
     requests: dict[str, tuple[Trials[Any], Probe]] = {}
     for index, call in enumerate(calls):

@@ -29,6 +29,9 @@ class Progress:
             cost.runs * probe.seconds + (cost.computed_steps - cost.runs * PROBED_STEPS) * probe.step_seconds
             for probe, cost in requests
         ]
+        if len(requests) > 1:  # the very first run also warms up, and may compile
+            second_longest = sorted(self._expected)[-2]
+            self._expected = [min(each, second_longest) for each in self._expected]
         self._began = time.monotonic()
         self._last_line = self._began
         self._console.print(f"Calibrating on {len(requests)} requests will take about {_time(sum(self._expected))}.")

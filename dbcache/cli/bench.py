@@ -45,7 +45,7 @@ def bench(
     pipe = workload.load_pipeline()
     requests = workload.requests_for(pipe)
     calls = pipelines.make_calls(requests[:1] if quick and not workload.rows else requests, seed_list)
-    chosen = configs or methods.suited(pipe, methods.QUICK if quick else methods.LADDER)
+    chosen = configs or methods.suited(pipe, methods.QUICK if quick else methods.USUAL_CONFIGS)
     if workload.given.steps is None and pipelines.usual_steps(pipe) and is_main():
         typer.echo(
             f"Running {calls[0]['num_inference_steps']} steps, not all that the model was trained on: see --steps."

@@ -7,6 +7,7 @@ import logging
 import math
 import os
 import re
+import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
 from difflib import get_close_matches
@@ -39,11 +40,11 @@ def read_cell(column: str, text: str, folder: Path) -> Any:
     if _PICTURES.search(column) or _NUMBERED.fullmatch(column) or _names_pictures(text, folder):
         paths = _read_paths(text, folder)
         return paths if len(paths) > 1 or _LISTS.search(column) else paths[0]
-    value = read_value(text)
+    digits = unicodedata.normalize("NFKC", text)  # as an input method for Chinese or Japanese types them
     if _COUNTS.match(column):
-        if not re.fullmatch(r"\+?\d{1,20}([.,]0{1,2})?", text):
-            raise ValueError(f"{column} is {text!r}, but must be a whole number in plain digits, such as 1024")
-        return int(re.split("[.,]", text)[0])
+        return _read_count(column, digits)
+    text = digits if _AMOUNTS.match(column) else text
+    value = read_value(text)
     if re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", text):
         raise ValueError(f"{column} is {text!r}, where the comma may mark decimals or thousands: write it with a point")
     if re.fullmatch(r"[+-]?\d+,\d+([eE][+-]?\d+)?", text):  # a decimal comma
@@ -94,6 +95,15 @@ def check_columns(rows: Sequence[dict[str, Any]], pipe: Any, path: Path | None) 
         if len(own) < len(row.keys() & names.keys()):
             raise ValueError(f"{path} has two columns for one argument, among {', '.join(row)}: remove one")
     return renamed
+
+
+def _read_count(column: str, text: str) -> int:
+    """A count has no decimals, so its separators mark thousands. Only 30.000 could be either."""
+    if re.fullmatch(r"\+?\d{1,20}([.,]0{1,2})?", text):
+        return int(re.split("[.,]", text)[0])
+    if re.fullmatch(r"[1-9]\d{0,2}([., ']\d{3})+", text) and not re.fullmatch(r"\d+[.,]000", text):
+        return int(re.sub(r"\D", "", text))
+    raise ValueError(f"{column} is {text!r}, but must be a whole number in plain digits, such as 1024")
 
 
 def _listed(value: Any) -> list[Any]:

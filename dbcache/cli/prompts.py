@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ def read_prompts(path: Path) -> list[dict[str, Any]]:
     text = read_text(path, MAX_BYTES).replace("\ufeff", "")  # files that were joined have several marks
     if "\0" in text:
         raise ValueError(f"{path} holds a NUL, which no prompt does: save it as UTF-8")
+    text = re.sub(r"^```\w*[ \t]*$", "", text, flags=re.MULTILINE)  # around what was copied from a chat
     lines = text.split("\n")
     is_table = path.suffix.lower() in (".csv", ".tsv")
     if header := _find_header(lines, is_table):
@@ -96,6 +98,8 @@ def _read_table(path: Path, text: str, header: int, delimiter: str) -> Iterator[
                 continue
             if "prompt" not in row:
                 raise ValueError("fill in the prompt")
+            if len(row) > 1 and row["prompt"].lower().rstrip(":") in ("total", "totals", "sum"):
+                raise ValueError("this looks like a row of totals, which is no request: remove it")
             yield {name: read_cell(name, cell, path.expanduser().parent) for name, cell in row.items()}
     except (ValueError, csv.Error) as error:
         advice = ': inside a quoted prompt, write " as ""' if isinstance(error, csv.Error) else ""

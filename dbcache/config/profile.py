@@ -18,7 +18,7 @@ from dbcache.files import read_text, whole
 MAX_BYTES = 32 * 2**20  # version 1 takes 20 MB for 1,000 steps
 
 VERSION: Final = 5
-OLDEST_THAT_STEERS = 4
+OLDEST_IN_USE = 4  # earlier versions open, but change no plan
 _NEW_KEYS = {4: {"tunings", "floor"}, 5: {"input_size", "range", "clock", "requests"}}  # by the version that added them
 FEWEST_REQUESTS = 8  # with fewer, a fit seldom wins clearly
 
@@ -93,8 +93,8 @@ class Profile(Conditions):
 
     @property
     def _why_default(self) -> str:
-        if self.version < OLDEST_THAT_STEERS:
-            return "nothing was measured that steers: the default plan stays"
+        if self.version < OLDEST_IN_USE:
+            return "it was measured for an earlier version of dbcache, so the default plan stays"
         if 0 < self.requests < FEWEST_REQUESTS:
             return f"the default plan stays. Few requests could check another: give {FEWEST_REQUESTS} or more"
         return "the default plan stays, since nothing was clearly better on the requests that the fit did not see"
@@ -115,13 +115,13 @@ class Profile(Conditions):
         steps = len(self.levels)
         if steps < 2 or not self.experts or not 0 < (self.switch or 1) < steps:
             raise ValueError("its experts, levels and switch don't fit together")
-        steers = self.version >= OLDEST_THAT_STEERS
+        is_in_use = self.version >= OLDEST_IN_USE
         foreign = {key for version, keys in _NEW_KEYS.items() if version > self.version for key in keys}
         foreign &= self.model_fields_set
-        foreign |= set(self.model_extra or ()) if steers else set()
+        foreign |= set(self.model_extra or ()) if is_in_use else set()
         if foreign:
             raise ValueError(f"version {self.version} has no key {min(foreign)!r:.80}")
-        if steers and len(self.weights) != steps:
+        if is_in_use and len(self.weights) != steps:
             raise ValueError(f"it must have {steps} weights")
         if self.version == VERSION and self.range is None:
             raise ValueError("it must have a range")

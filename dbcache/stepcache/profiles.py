@@ -11,7 +11,7 @@ from dbcache.adapters.tensors import latent_name, latent_of, leaves_of
 from dbcache.config import DBCacheConfig, Profile
 from dbcache.config.conditions import Conditions
 from dbcache.config.findings import StepFloor, Tuning
-from dbcache.config.profile import OLDEST_THAT_STEERS
+from dbcache.config.profile import OLDEST_IN_USE
 from dbcache.forecast.plan import steps_within
 from dbcache.forecast.prior import Clock
 from dbcache.stats import Note
@@ -20,7 +20,7 @@ from dbcache.stepcache.loop import Loop
 from dbcache.stepcache.recording import Recording
 
 OUTSIDE_FLOOR = "outside_floor"
-_OUTDATED = "the profile is of an earlier version, which names the model but no longer steers: calibrate again"
+_OUTDATED = "the profile is of an earlier version, which names the model but is no longer used: calibrate again"
 _REFERENCES = re.compile(r"(^|[._])ref(erence)?s?([._]|$)|latents")  # among a model's arguments
 
 
@@ -60,7 +60,7 @@ class ProfileUse:
             self._recording.path = loop.path
         if profile is None:
             return True
-        if profile.version < OLDEST_THAT_STEERS:
+        if profile.version < OLDEST_IN_USE:
             self._note(Note("profile_outdated", _OUTDATED))
             return True
         if differences := self._differences(profile, request):

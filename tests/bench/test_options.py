@@ -69,14 +69,15 @@ class Editor:
 @pytest.mark.parametrize(
     "text",
     [
-        "prompt,num_inference_steps,guidance_scale,negative_prompt,fast,seed\nfox,30,4.5,3,true,7\nhen,,,,,",
-        "Prompt;Steps;Guidance Scale;negative-prompt;Fast;Seed\nfox;30,0;4,5;3;TRUE;7\nhen;;;;;",
+        "prompt,num_inference_steps,guidance_scale,negative_prompt,fast,seed\nfox,30,4.5,3,true,1007\nhen,,,,,",
+        "Prompt;Steps;Guidance Scale;negative-prompt;Fast;Seed\nfox;30,0;4,5;3;TRUE;1.007\nhen;;;;;",
+        "```csv\nprompt,steps,guidance,negative_prompt,fast,seed\nfox,30,\uff14.5,3,True,1 007\nhen\n```\n",
     ],
 )
 def test_each_column_is_an_argument_and_an_empty_cell_is_none(table, text):
     table.write_text(text)
     fox = {"prompt": "fox", "num_inference_steps": 30, "guidance_scale": 4.5, "negative_prompt": "3", "fast": True}
-    assert check_columns(read_prompts(table), Editor(), table) == [fox | {"seed": 7}, {"prompt": "hen"}]
+    assert check_columns(read_prompts(table), Editor(), table) == [fox | {"seed": 1007}, {"prompt": "hen"}]
 
 
 @pytest.mark.parametrize(
@@ -108,7 +109,8 @@ def test_a_column_of_notes_is_named_and_a_misspelled_argument_is_refused(table, 
     [
         ("prompt,image\na fox, red,in/a.png", "line 2: a cell has no column"),
         ("title\nprompt,image\na,in/a.png\n,in/a.png", "line 4: fill in the prompt"),
-        ("prompt;width\na;1.024", "line 2: width is '1.024', but must be a whole number"),
+        ("prompt;steps\na;30.000", "line 2: steps is '30.000', but must be a whole number"),
+        ("prompt,steps\na,30\nTotal,30", "line 3: .*row of totals"),
         ("prompt;guidance_scale\na;4,500", "line 2: .*decimals or thousands"),
         ("prompt,guidance_scale\na,high", "line 2: guidance_scale is 'high', but must be a number"),
         ("prompt,steps,steps\na,1,2", "line 1: two columns are named steps"),
