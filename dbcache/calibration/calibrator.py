@@ -18,7 +18,6 @@ from dbcache.config.profile import VERSION, Identity
 from dbcache.forecast.plan import steps_within
 
 MOST_WORK = 4  # uncached generations for each request, with its probe and its own uncached run
-MOST_TUNING_BESIDE_FLOOR = 16  # requests. The others check the floor
 
 
 class Stages(NamedTuple):
@@ -28,9 +27,9 @@ class Stages(NamedTuple):
     requests: int  # in all
 
     @classmethod
-    def for_list(cls, requests: int, *, has_floor: bool) -> "Stages":
-        tuning = min(requests // 2, MOST_TUNING_BESIDE_FLOOR) if has_floor else requests
-        return cls([tuning // 2, tuning] if tuning > 1 or not has_floor else [0, 0], requests)
+    def for_list(cls, tuning: int, checking: int) -> "Stages":
+        """Half of the `tuning` requests fit, and the other half choose."""
+        return cls([tuning // 2, tuning], tuning + checking)
 
     @classmethod
     def for_stream(cls, *, has_floor: bool) -> "Stages":

@@ -20,11 +20,16 @@ from dbcache.calibration.scores import Scorer
 from dbcache.calibration.trials import Probe, Trials
 from dbcache.calibration.tuner import read_speedups
 from dbcache.config import DBCacheConfig, Profile
+from dbcache.config.conditions import RequestRange
 from dbcache.engine import routing
 from dbcache.engine.installation import Installation
 from dbcache.engine.target import Target
 from dbcache.stats import logger
 from dbcache.stepcache.recording import Recording, current_recording
+
+MOST_TUNING_BESIDE_FLOOR = 16  # requests. The others check the floor
+
+Probed = tuple[Trials[Any], Probe]
 
 
 def calibrate(
@@ -59,11 +64,14 @@ def calibrate(
     meter = Progress(len(calls), shown=progress and is_main())
     requests = _probed(Installation(DBCacheConfig(), target), calls, floor)  # past any cache that is on
     random.Random(0).shuffle(requests)  # so that each stage sees the whole mix, however the list was sorted
-    stages = Stages.for_list(len(requests), has_floor=has_floor)
+    tuning, checking = _divide_for_floor(requests) if has_floor else (requests, [])
+    requests = tuning + checking
+    stages = Stages.for_list(len(tuning), len(checking))
     calibrator = Calibrator(target.identities(), target.ranks(), speedups, scorer, stages)
     meter.announce([(probe, calibrator.expected_cost(index, probe)) for index, (_, probe) in enumerate(requests)])
-    while requests:
-        calibrator.add(*requests.pop(0))
+    for trials, probe in requests:
+        calibrator.add(trials, probe)
+        trials.release()
         meter.advance()
     profile = calibrator.ranks.of_first(calibrator.profile)
     if has_floor and profile.floor is None:  # the trials stay, for a try with a lower floor
@@ -76,12 +84,10 @@ def calibrate(
     return profile
 
 
-def _probed(
-    installation: Installation, calls: Sequence[Mapping[str, Any]], floor: Floor
-) -> list[tuple[Trials[Any], Probe]]:
+def _probed(installation: Installation, calls: Sequence[Mapping[str, Any]], floor: Floor) -> list[Probed]:
     """Any request that cannot run fails here, before the costly work begins."""
     weights = functools.cache(installation.target.weights)
-    requests: dict[str, tuple[Trials[Any], Probe]] = {}
+    requests: dict[str, Probed] = {}
     for index, call in enumerate(calls):
         trials = Trials(functools.partial(_generate, installation, call), weights, seed=index)
         probe = trials.probe(floor, installation.target.ranks())
@@ -91,6 +97,19 @@ def _probed(
     if len({probe.noise.tobytes() for _, probe in requests.values()}) < len(requests):
         logger.warning("some calls start from the same noise, which overstates what is found: give each its own seed")
     return list(requests.values())
+
+
+def _divide_for_floor(requests: list[Probed]) -> tuple[list[Probed], list[Probed]]:
+    """Those that tune, and those that check. A request that would widen the floor's range checks, so that it does."""
+    count = min(len(requests) // 2, MOST_TUNING_BESIDE_FLOOR)
+    tuning = []
+    checking = requests[count:]
+    for trials, probe in requests[:count]:
+        if RequestRange.around(each.conditions for _, each in checking).differences(probe.conditions):
+            checking.append((trials, probe))
+        else:
+            tuning.append((trials, probe))
+    return (tuning, checking) if len(tuning) > 1 else ([], tuning + checking)  # one alone can choose nothing
 
 
 def _generate(installation: Installation, call: Mapping[str, Any], recording: Recording) -> Any:

@@ -95,6 +95,11 @@ class Trials(Generic[T]):
             self._uncached.append(self._generate_again(Recording(DBCacheConfig(enabled=False))))
         return self._uncached[0]
 
+    def release(self) -> None:
+        """Free the result and the noise, once no further run is needed."""
+        self._uncached = []
+        self._replay = Replay()
+
     def probe(self, floor: Floor, ranks: SyncGroup) -> Probe:
         began = time.perf_counter()
         recording, samples = self._try(DBCacheConfig(computed_steps=PROBED_STEPS), ranks)

@@ -40,7 +40,14 @@ def test_a_floor_is_a_number_of_computed_steps_that_holds_on_fresh_requests(pipe
         assert cost == floor.computed_steps < 12 and not stats.notes
         held += [each >= FLOOR for each in map(psnr, result, served(pipe, call(50, 6, steps), enabled=False)[0])]
     assert np.mean(held) >= floor.share
-    assert "all 6 unseen samples" in floored().finding and "68%" in floored().finding
+    assert f"all {floor.samples} unseen" in floored().finding and f"{int(100 * floor.share)}%" in floored().finding
+
+
+def test_a_floor_serves_every_request_that_it_was_calibrated_on(pipe):
+    for rare in range(4):  # wherever it stands in the list
+        calls = [call(seed, 1, 9 if seed == rare else 5) for seed in range(4)]
+        floor = calibrate(pipe, calls, speedups=[1.5], min_psnr=5, progress=False).floor
+        assert "steps from 5 to 10" in str(floor.range)
 
 
 @pytest.mark.parametrize(
