@@ -11,7 +11,6 @@ from typing import Any
 from dbcache.config import DBCacheConfig
 from dbcache.config.fields import unquote
 from dbcache.config.variables import OURS
-from dbcache.integrations.service import Service as Service
 
 ENDLESS = 10_000  # more steps than any request has
 
@@ -48,12 +47,6 @@ def tokens_of_rank(tokens: int, padding: int, rank: int, ranks: int) -> int:
     """How many of a rank's tokens are real. The padding is at the end, and may fill more than one shard."""
     shard = (tokens + padding) // ranks
     return min(max(tokens - rank * shard, 0), shard)
-
-
-def generators_in(values: Iterable[Any]) -> list[Any]:
-    """A stack keeps one, a list of them, or none."""
-    flat = (each for value in values for each in (value if isinstance(value, list) else [value]))
-    return [each for each in flat if hasattr(each, "get_state")]
 
 
 @contextmanager

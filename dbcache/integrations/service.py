@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -47,7 +47,6 @@ class Service:
         self,
         cache: "dbcache.Cache",
         generate: Callable[[], T],
-        generators: Iterable[Any] = (),
         *,
         pictures: Callable[[T], Any] | None = None,
     ) -> T:

@@ -6,6 +6,7 @@ import torch
 
 from dbcache import DBCacheConfig, enable_cache
 from dbcache.integrations import common
+from dbcache.integrations.service import Service
 from subjects.weights import noise
 from tests.support import Toy
 
@@ -47,7 +48,7 @@ def test_moved_internals_give_one_error_that_names_the_tested_versions():
 def test_a_profile_that_could_not_be_written_is_refused_before_any_work(monkeypatch, tmp_path):
     monkeypatch.setenv("DBCACHE_CALIBRATE", str(tmp_path / "missing" / "profile.json"))
     with pytest.raises(ValueError, match="DBCACHE_CALIBRATE"):
-        common.Service(print)
+        Service(print)
 
 
 def test_a_warmup_and_a_speedup_keep_each_other():
@@ -72,5 +73,5 @@ def test_a_server_that_calibrates_answers_with_the_seeds_own_noise(monkeypatch, 
 
     with cache.override(enabled=False):
         uncached = generate()
-    generators = common.generators_in([[generator.manual_seed(0)], None, uncached])
-    assert torch.equal(common.Service(print).run(cache, generate, generators), uncached)
+    generator.manual_seed(0)
+    assert torch.equal(Service(print).run(cache, generate), uncached)
