@@ -1,4 +1,4 @@
-"""`enable_cache`, `disable_cache`, and the handle through which users steer and read the cache."""
+"""`enable_cache`, `disable_cache`, and the handle through which users control and read the cache."""
 
 import inspect
 import math

@@ -15,7 +15,6 @@ from dbcache.adapters.sigmas import NEAR, denoiser_path, flow_sigma, locate, rea
 from dbcache.config import DBCacheConfig
 from dbcache.config.model import given_config, unless_switched_off
 from dbcache.engine.calls import ModelCall
-from dbcache.engine.clock import Clock
 from dbcache.engine.request import Request
 from dbcache.forecast.path import Array
 from dbcache.stats import Note, Reason, Stats
@@ -151,4 +150,4 @@ class CachedDenoiser:
         start, end = self._path.sigma[self._step : self._step + 2]
         level = flow_sigma(levels[0], self._flow)
         stage = 0 if self._step > before else self._request.clock.stage + 1
-        self._request.clock = Clock(self._step, stage, float((level - start) / (end - start)) if end < start else 0)
+        self._request.move_to(self._step, stage, float((level - start) / (end - start)) if end < start else 0)

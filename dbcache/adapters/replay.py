@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, overrides
+from torch.utils import _pytree as pytree
 
 T = TypeVar("T")
 
@@ -87,13 +88,14 @@ def outside_replay() -> AbstractContextManager[Any]:
 
 def copy_arguments(value: Any) -> Any:
     """A copy of whatever a request would use up or write to."""
-    if isinstance(value, torch.Generator):
-        return torch.Generator(value.device).set_state(value.get_state())
-    if type(value) in (list, tuple):
-        return type(value)(map(copy_arguments, value))
-    if type(value) is dict:
-        return {name: copy_arguments(item) for name, item in value.items()}
-    return value.clone() if isinstance(value, Tensor) else value
+    # Other libraries teach pytree their own classes. Those are passed on as they are.
+    return pytree.tree_map(_copied, value, is_leaf=lambda each: type(each) not in (list, tuple, dict))
+
+
+def _copied(leaf: Any) -> Any:
+    if isinstance(leaf, torch.Generator):
+        return torch.Generator(leaf.device).set_state(leaf.get_state())
+    return leaf.clone() if isinstance(leaf, Tensor) else leaf
 
 
 def _describe(argument: Any) -> Any:

@@ -104,7 +104,7 @@ class BlockCache:
             self._offload.run(block)
         return method(*args, **kwargs)
 
-    def on_bypass(self, call: Call) -> None:
+    def on_bypass(self, call: Call, reason: Reason) -> None:
         self._step_skips = False
 
     def hand_over(self, old: Expert, new: Expert) -> None:

@@ -28,8 +28,7 @@ class CallNamer:
 
     def name(self, given: ModelCall, expert: Expert, clock: Clock, ignored: Sequence[Tensor]) -> Call:
         """The `ignored` inputs are no conditioning."""
-        opens_stage = not clock.is_open
-        clock.is_open = True
+        opens_stage = clock.open()
         if opens_stage:
             self._has_changed |= self._branches.next_step()
         signature = signature_of(given.arguments), torch.is_inference_mode_enabled()

@@ -1,4 +1,4 @@
-"""Where a request is. A host makes a new clock as each step, or each stage of a step, begins."""
+"""Where a request is, and the calls made there. Each step, and each stage of a step, has a new clock."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -24,6 +24,12 @@ class Clock:
     @property
     def has_too_many_calls(self) -> bool:
         return self.calls.total() > MAX_BRANCHES
+
+    def open(self) -> bool:
+        """A branch is called. Returns whether it is the first."""
+        is_first = not self.is_open
+        self.is_open = True
+        return is_first
 
     def count(self, expert: str, branch: str | None, *, writes: bool) -> int:
         """Count a call. Returns how many with the same names came before it. One that `writes` is no branch."""

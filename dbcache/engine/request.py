@@ -1,4 +1,9 @@
-"""A request is one denoising loop. It owns every cached tensor, and hands each model call to one of the two caches."""
+"""A request is one denoising loop. It owns every cached tensor, and hands each model call to one of the two caches.
+
+Most hosts get their requests through `enable_cache` and `Cache.request`. One that has no module to hook makes a
+`Request` itself, and calls `move_to` as each step begins, `on_model_call` for each call, and `close` at the end.
+`denoiser.py` is the smallest example. Hosts belong in `integrations/`.
+"""
 
 import logging
 import time
@@ -106,6 +111,10 @@ class Request:
     @property
     def skips_steps(self) -> bool:
         return isinstance(self._cache, StepCache)
+
+    def move_to(self, step: int, stage: int = 0, part: float = 0) -> None:
+        """The host says that a step begins, or a further `stage` of it, which lies `part` of the way to the next."""
+        self.clock = Clock(step, stage, part)
 
     def is_expert(self, model: object) -> bool:
         return id(model) in self._experts
@@ -273,7 +282,7 @@ class Request:
     def _compute(self, call: Call, run: Method, reason: Reason) -> Any:
         """A call that neither cache may skip or store."""
         if self._cache is not None:
-            self._cache.on_bypass(call)
+            self._cache.on_bypass(call, reason)
         self._record(call, call.expert.name, Verdict(False, reason), call.expert.size, call.expert.size)
         return run()
 

@@ -13,7 +13,6 @@ from dbcache.adapters.schedulers import Schedule
 from dbcache.adapters.timesteps import Position, TimestepReader
 from dbcache.engine.callers import GeneratorFrame
 from dbcache.engine.calls import ModelCall
-from dbcache.engine.clock import Clock
 from dbcache.engine.entry import Entry
 from dbcache.engine.installation import Installation
 from dbcache.engine.request import Request
@@ -23,6 +22,8 @@ _NO_STEPS = (
     "the model computes in full, because nothing tells dbcache its steps. Pass the scheduler that the loop uses to "
     "enable_cache or cache.request as scheduler=, or put the loop in `with cache.request(sigmas=sigmas):`"
 )
+_STRAY_CALLS = 3
+_STRAY_CALLS_WITH_SCHEDULER = 10
 _entered = ContextVar[tuple[weakref.ref["Session"], ...]]("dbcache_sessions", default=())
 
 
@@ -115,7 +116,7 @@ class Session:
     def move_to(self, position: Position) -> None:
         if self.request is not None:
             step, part = position
-            self.request.clock = Clock(step, self.request.clock.stage + 1 if part else 0, part)
+            self.request.move_to(step, self.request.clock.stage + 1 if part else 0, part)
             if step >= self.request.schedule.steps:
                 self.end()
 
@@ -129,17 +130,19 @@ class Session:
             self._report()
 
     def close(self, *, failed: bool = False) -> None:
-        self.end()
-        if failed:
-            self._unreported = self.installation.publish(self._unreported)
-            self._unreported.completed = False
-        elif self.generator is not None and self._unreported is not None:  # another may have begun meanwhile
-            self.installation.publish(self._unreported)
-        self._report()
-        self.is_open = False
-        if self.scope is not None:  # a generator's frame holds its variables
-            self.scope = replace(self.scope, generator=None)
-        self.hooks.close()
+        try:
+            self.end()
+            if failed:
+                self._unreported = self.installation.publish(self._unreported)
+                self._unreported.completed = False
+            elif self.generator is not None and self._unreported is not None:  # another may have begun meanwhile
+                self.installation.publish(self._unreported)
+            self._report()
+        finally:
+            self.is_open = False
+            if self.scope is not None:  # a generator's frame holds its variables
+                self.scope = replace(self.scope, generator=None)
+            self.hooks.close()
 
     def on_model_call(self, call: ModelCall) -> Any:
         self._model_was_called = True
@@ -155,7 +158,7 @@ class Session:
     def count_stray_call(self) -> None:
         """A few calls outside any request are a server's warm-up. More are a loop that we fail to see."""
         self._stray_calls += 1
-        if self._stray_calls == (3 if self.scheduler is None else 10):
+        if self._stray_calls == (_STRAY_CALLS if self.scheduler is None else _STRAY_CALLS_WITH_SCHEDULER):
             logger.warning(_NO_STEPS)
 
     def _report(self) -> None:

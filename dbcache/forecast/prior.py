@@ -10,7 +10,8 @@ from dbcache.forecast.path import Array, Path, Steps
 
 Gap = tuple[int, int]  # two computed steps with none between them. Its move is the change of v
 
-SMALL_LATENT, LARGE_LATENT = 9 * 32 * 32, 16 * 128 * 128  # in values: the bundled model's, and FLUX's at 1024 x 1024
+SMALL_LATENT = 9 * 32 * 32  # in values, as the bundled model's
+LARGE_LATENT = 16 * 128 * 128  # as FLUX's at 1024 x 1024
 
 
 class Clock(NamedTuple):

@@ -2,7 +2,8 @@
 
 The request calls `open_step` at each step's first call, and then `on_model_call` for every call. At a computed step
 the model runs, and each of its outputs goes into the history of a `Forecaster`. At a skipped step that history gives
-the output. A stream is an output that the loop steps on, such as the video or the audio.
+the output. A stream is an output that the loop steps on, such as the video or the audio. The payback is a
+shift of the latent that undoes the error of the last skipped steps. It is spread over the next outputs.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -51,7 +52,7 @@ class StepCache:
         self._outputs = Outputs(loop, ranks, recording, note)
         self._controlnet = ControlNet()
         self._unseen = {expert.name for expert in experts}
-        self._has_begun = False  # whether the first step is over
+        self._has_read_first_step = False
         self._computed: ComputedStep | None = None  # None in a skipped step
         self._computes_stage = False
         self._stage = 0
@@ -61,41 +62,34 @@ class StepCache:
         return self._outputs.nbytes
 
     def not_conditioning(self, arguments: Mapping[str, Any]) -> list[Tensor]:
-        """The inputs whose changes are no news: each stream's latent, and a ControlNet's signal."""
+        """The inputs that are meant to change at each step: each stream's latent, and a ControlNet's signal."""
         return [*self._outputs.latents_in(arguments), *self._controlnet.tensors]
 
     def open_step(self, call: Call, loop: Loop) -> None:
         """Decide whether the step computes, at its first call."""
-        planner = self._planner
-        outputs = self._outputs
-        planner.open_step()
+        self._planner.open_step()
         self._controlnet.open_step()
-        outputs.set_loop(loop)
-        begins = bool(planner.computed) and not self._has_begun
-        if not planner.computed:
-            self._profile.measure_inputs(call.arguments)
-        if begins and not self._profile.begin(loop, outputs.size, outputs.ranks.shards, planner.planned_count):
-            planner.without_profile()
-        if begins and loop.path.adds_noise:
-            self._heed_added_noise()
+        self._outputs.set_loop(loop)
         # A change may show only after a call of its step was skipped. Then the next step computes in its place.
-        changed = call.is_new or (call.after_change and self._computed is None)
-        if planner.computed:
-            is_new_plan = self._replan(call.step, loop)
-            agreed = outputs.open_step(call, planner.plan, is_new_plan=is_new_plan, changed=changed)
-            changed = agreed.changed
-            planner.plan = agreed.plan
-        if begins:
-            self._begin(call.step, loop)
-        if outputs.problem is not None:
-            self._note(Note("plain_reuse", f"skipped steps are plain reuse, with no forecast, since {outputs.problem}"))
+        last_was_skipped = self._computed is None
+        changed = call.is_new or (call.after_change and last_was_skipped)
+        if not self._planner.computed:  # the first step, which always computes
+            self._profile.measure_inputs(call.arguments)
+        elif self._has_read_first_step:
+            changed = self._learn_from_last_step(call, loop, changed=changed)
+        else:
+            self._check_profile(loop)
+            changed = self._learn_from_last_step(call, loop, changed=changed)
+            self._act_on_first_step(call.step, loop)
+        if (problem := self._outputs.problem) is not None:
+            self._note(Note("plain_reuse", f"skipped steps are plain reuse, with no forecast, since {problem}"))
 
         self._stage = 0
         self._computed = None
-        if changed or call.step in planner.plan:
-            planner.computed.append(call.step)
+        if changed or call.step in self._planner.plan:
+            next_computed = self._planner.begin_computing(call.step)
             jumps = changed or call.step in loop.jumps
-            self._computed = ComputedStep(planner.next_computed(call.step), jumps, mix=self._profile.mix(call.step))
+            self._computed = ComputedStep(next_computed, jumps, mix=self._profile.mix(call.step))
         self._computes_stage = self._computed is not None
 
     def skips(self, call: Call) -> bool:
@@ -122,10 +116,11 @@ class StepCache:
             return self._controlnet.skip(call.key, run)
         return self._controlnet.compute(call.key, run)
 
-    def on_bypass(self, call: Call) -> None:
+    def on_bypass(self, call: Call, reason: Reason) -> None:
+        """A call that the request runs by itself, for this `reason`."""
         self._controlnet.before_model_computes(call.arguments)
         self._outputs.stored.pop(call.key, None)
-        self._planner.charge(call.expert.size, call.stage, Reason.SIDE_EFFECT)
+        self._planner.charge(call.expert.size, call.stage, reason)
 
     def hand_over(self, old: Expert, new: Expert) -> None:
         self._outputs.hand_over(old.name, new.name)
@@ -165,9 +160,23 @@ class StepCache:
         tensors = [new.clone() if new is old else new for new, old in zip(tensors, kept, strict=True)]
         return fill(stored.template, tensors)
 
-    def _begin(self, step: int, loop: Loop) -> None:
-        """Act on what the first step has shown."""
-        self._has_begun = True
+    def _learn_from_last_step(self, call: Call, loop: Loop, *, changed: bool) -> bool:
+        """Update the plan and the trust, on all ranks alike. Returns whether the inputs have `changed` on any rank."""
+        is_new_plan = self._replan(call.step, loop)
+        agreed = self._outputs.open_step(call, self._planner.plan, is_new_plan=is_new_plan, changed=changed)
+        self._planner.adopt(agreed.plan)
+        return agreed.changed
+
+    def _check_profile(self, loop: Loop) -> None:
+        """Only the first step tells the latent's size and the guidance, which a profile must fit."""
+        outputs = self._outputs
+        if not self._profile.begin(loop, outputs.size, outputs.ranks.shards, self._planner.planned_count):
+            self._planner.without_profile()
+        if loop.path.adds_noise:
+            self._heed_added_noise()
+
+    def _act_on_first_step(self, step: int, loop: Loop) -> None:
+        self._has_read_first_step = True
         if self._outputs.problem is not None:
             self._profile.set_aside("the loop cannot be followed")
             self._planner.without_profile()

@@ -25,7 +25,9 @@ _CAUSES = {
     Reason.FIRST: "each expert's first step computes",
     Reason.NEW_INPUT: "a call with an input of another shape computes",
     Reason.NEW_BRANCH: "a step with a new branch or other conditioning computes",
-    Reason.SIDE_EFFECT: "calls that write a cache or carry gradients compute",
+    Reason.SIDE_EFFECT: "calls that write a cache compute",
+    Reason.GRADIENTS: "calls that carry gradients compute",
+    Reason.TOO_MANY_CALLS: "the calls of a step that has too many compute",
 }
 
 
@@ -66,12 +68,24 @@ class Planner:
 
     @property
     def _varies_stages(self) -> bool:
-        """Such a sampler may make a further call in its long last step. That is nearly the result, so it is kept."""
+        """Whether earlier steps had further stages, but the latest had none.
+
+        Such a sampler may make a further call in its long last step. That is nearly the result, so it is kept.
+        """
         has_stages = [done.all > done.first for done in self._work_done]
         return any(has_stages) and not has_stages[-1]
 
     def next_computed(self, step: int) -> int:
         return next((planned for planned in self.plan if planned > step), self._steps)
+
+    def begin_computing(self, step: int) -> int:
+        """Returns the next step that will compute."""
+        self.computed.append(step)
+        return self.next_computed(step)
+
+    def adopt(self, plan: Sequence[int]) -> None:
+        """The one that the ranks have agreed on."""
+        self.plan = list(plan)
 
     def without_profile(self) -> None:
         """A floor is a promise, which only the uncached run keeps for a request that it was not checked on."""
@@ -170,7 +184,8 @@ class Planner:
     def _required(self, loop: Loop, count: int, reuses: bool) -> Sequence[int]:
         """The most needed come first."""
         last = self._steps - 1
-        required = [loop.path.switch or 0, *loop.jumps, *self._asked_for]
+        required = [] if loop.path.switch is None else [loop.path.switch]
+        required += [*loop.jumps, *self._asked_for]
         required += range(min(self._config.forced_steps, self._steps))
         if count >= 4 * len(loop.jumps):  # a gap that ends at a jump gets no payback
             required += [jump - 1 for jump in loop.jumps]

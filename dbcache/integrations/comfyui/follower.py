@@ -13,7 +13,6 @@ from dbcache.adapters.schedulers import Schedule
 from dbcache.adapters.sigmas import SamplerTracker, find_step, flow_sigma
 from dbcache.config import DBCacheConfig
 from dbcache.engine.calls import ModelCall
-from dbcache.engine.clock import Clock
 from dbcache.engine.request import Request
 from dbcache.integrations.comfyui.conds import cond_changes
 from dbcache.integrations.comfyui.job import Job
@@ -73,7 +72,7 @@ class Follower:
         flow = self._job.is_flow
         length = self._loop.path.weight[position.step]
         moved = flow_sigma(sigma, flow) - flow_sigma(position.told[position.step], flow)
-        self.request.clock = Clock(position.step, position.stage, float(moved / length) if length else 0)
+        self.request.move_to(position.step, position.stage, float(moved / length) if length else 0)
         if not position.stage:
             self.previews.open_step()
         return True

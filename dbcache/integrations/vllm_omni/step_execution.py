@@ -13,7 +13,6 @@ from dbcache import DBCacheConfig, hooks
 from dbcache.adapters.distributed import SyncGroup
 from dbcache.adapters.experts import plain_expert
 from dbcache.engine.calls import ModelCall
-from dbcache.engine.clock import Clock
 from dbcache.engine.installation import check_floor
 from dbcache.engine.request import OpenCall, Request
 from dbcache.engine.target import Target
@@ -96,7 +95,7 @@ class SteppedRequest:
 
     def open_step(self, state: Any) -> bool:
         """Begin the step at which `state` stands. Returns whether it is skipped."""
-        self._request.clock = Clock(state.step_index)
+        self._request.move_to(state.step_index)
         self._call = self._request.open_call(ModelCall(_DENOISER, self._steps.latents(state), None, None, _not_run))
         return self._request.skips(self._call)
 
