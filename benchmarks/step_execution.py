@@ -73,7 +73,7 @@ def seconds_for_all(server, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("--size", type=int, default=192)
+    parser.add_argument("--size", type=int, default=96)
     parser.add_argument("--dtype", default="float32")
     options = parser.parse_args()
 

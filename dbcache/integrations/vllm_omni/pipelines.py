@@ -18,6 +18,7 @@ class Row:
     # While a pipeline loads, it is told that cache-dit is on, so that it refuses what is unsafe under any cache.
     # Not so if it would refuse for no such reason, or would switch cache-dit on by itself.
     loads_as_cached: bool = True
+    answers_in_text: bool = False  # whether some of its requests do so, and run no loop
     has_sessions: bool = False  # whether a request leaves state for the next, so that it cannot be run again
     no_threshold_rule: str | None = None  # the reason, as the rest of a sentence that begins with "it"
     refused: str | None = None  # likewise
@@ -40,7 +41,12 @@ _NO_CACHE = Row(refused="is one for which vLLM-Omni allows no cache")
 # By the names in the stack's registry.
 ROWS = {
     "AuKPipeline": _OWN_LOOP,
-    "BagelPipeline": Row(functions=("bagel.generate_image",), loop=loops.bagel, step_loop=step_loops.BagelSteps()),
+    "BagelPipeline": Row(
+        functions=("bagel.generate_image",),
+        loop=loops.bagel,
+        step_loop=step_loops.BagelSteps(),
+        answers_in_text=True,
+    ),
     "BooguImagePipeline": _BOOGU,
     "BooguImageTurboPipeline": _BOOGU,
     "Cosmos3OmniDiffusersPipeline": _COSMOS3,
@@ -76,7 +82,7 @@ ROWS = {
     "QwenImageLayeredPipeline": _QWEN_IMAGE,
     "QwenImagePipeline": replace(_QWEN_IMAGE, step_loop=step_loops.QwenImageSteps()),
     "SanaWmPipeline": Row(loop=loops.sana_wm),
-    "SenseNovaU1Pipeline": Row(functions=("_run_denoising_loop",), loop=loops.sensenova_u1),
+    "SenseNovaU1Pipeline": Row(functions=("_run_denoising_loop",), loop=loops.sensenova_u1, answers_in_text=True),
     "StableDiffusionXLPipeline": Row(no_threshold_rule="is a UNet, and has no list of blocks"),
     "WanDMDPipeline": Row(refused="adds fresh noise at each of its few steps, so that none can be skipped"),
     "WanS2VPipeline": Row(no_threshold_rule="adds the audio between the blocks"),

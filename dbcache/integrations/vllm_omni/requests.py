@@ -40,6 +40,7 @@ class CachedForward:
         self._forward = runner.pipeline.forward
         self._config = config
         self._for_cache_dit = for_cache_dit
+        self._loops_run = 0
         self._service = Service(ranks.log)
         self._cache = self._enable(config)
         if row.has_sessions and self._service.may_replay(self._cache):
@@ -75,13 +76,18 @@ class CachedForward:
                 stack.enter_context(mock.patch.object(self._pipeline._cache_dit_runtime, "prepare", lambda spec: None))
             if self._row.functions == ("forward",):
                 return self._run_loop(self._forward, params, batch)
+            loops_before = self._loops_run
             for function in self._row.functions:
                 owner, name = pipelines.place_of(function, self._pipeline)
                 cached = functools.partial(self._run_loop, getattr(owner, name), params)
                 stack.enter_context(mock.patch.object(owner, name, cached))
-            return self._forward(batch)
+            outputs = self._forward(batch)
+        if self._loops_run == loops_before and not self._row.answers_in_text:
+            raise self._unseen_loop()
+        return outputs
 
     def _run_loop(self, loop: Callable[..., Any], params: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._loops_run += 1
         given = inspect.signature(loop).bind(*args, **kwargs)
         given.apply_defaults()
         cache = self._cache
@@ -101,8 +107,11 @@ class CachedForward:
             with cache.override(**fit_to_experts(cache.config, steps) if steps else {}), request:
                 result = loop(*args, **kwargs)
             if cache.stats is before and not (steps == (1,) or _ran_one_step(facts) or self._service.calibrates):
-                raise RuntimeError(f"{type(self._pipeline).__name__} ran a loop that dbcache cannot see: {GO_WITHOUT}")
+                raise self._unseen_loop()
         return result
+
+    def _unseen_loop(self) -> RuntimeError:
+        return RuntimeError(f"{type(self._pipeline).__name__} ran a loop that dbcache cannot see: {GO_WITHOUT}")
 
     def _enable(self, config: DBCacheConfig) -> "dbcache.Cache":
         row = self._row

@@ -6,6 +6,7 @@ import PIL.Image
 import pytest
 import torch
 
+from dbcache.integrations.vllm_omni import pipelines
 from tests.stacks.vllm_omni import shrinking
 from tests.stacks.vllm_omni.worker import OFF, start_worker
 
@@ -87,3 +88,9 @@ def test_ltx2_forecasts_video_and_audio(checkpoint):
     print(f"ltx2: speedup=3 {fast.errors(off)}, a third of the steps {fewer_steps.errors(off)}")
     assert fast.blocks == fewer_steps.blocks
     assert all(map(float.__lt__, fast.errors(off), fewer_steps.errors(off)))
+
+
+def test_a_loop_that_has_moved_is_an_error(checkpoint, monkeypatch):
+    monkeypatch.setitem(pipelines.ROWS, "QwenImagePipeline", pipelines.Row(functions=("post_decode",)))
+    with start_worker(checkpoint("qwen_image"), Case.blocks) as worker:
+        pytest.raises(RuntimeError, generate, worker, Case()).match("ran a loop that dbcache cannot see")

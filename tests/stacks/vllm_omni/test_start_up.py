@@ -55,7 +55,7 @@ def test_no_served_pipeline_refuses_to_start(checkpoint, tmp_path):
         for name, folder in folders.items():
             stock, _ = start_without_files(name, tmp_path, "none")
             ours, has_checked = start_without_files(name, tmp_path, "dbcache")
-            assert ours == stock, name
+            assert ours == stock and "allocate memory" not in str(stock), name
             # A check that comes after the first file is reached only by the tests that have a checkpoint.
             has_check = re.search(r"\bcache_backend", model_table.source_of(folder))
             assert has_checked or folder in folders_that_ran or not has_check, name
