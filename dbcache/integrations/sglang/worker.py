@@ -129,7 +129,7 @@ class Worker:
         if is_warmup(call.batch):
             with cache.override(audit=0):
                 return generate()
-        pictures = functools.partial(replay.pictures, call, loop, self._decoders[call.stage])
+        pictures = functools.partial(replay.pictures, call, loop, self._decoders.get(call.stage, []))
         return self._service.run(cache, generate, pictures=pictures)
 
     def _whose_loop(self, arguments: dict[str, Any]) -> Announced:
