@@ -16,13 +16,14 @@ from dbcache.forecast.path import Path
 from dbcache.forecast.sketch import Sketcher
 
 MOST_SAMPLES = 64  # a matrix with more rows holds the tokens of one sample, with no batch axis
+BRANCH_COSINE = 0.9  # two guidance branches are more alike than this, but v and x0 are not
 
 
 @dataclass(frozen=True)
 class Layout:
     """Where one stream, such as the video or the audio, lies in a call."""
 
-    outputs: tuple[int, ...]  # among the output's tensors. Several make a batch, as in Wan's and Z-Image's lists
+    outputs: tuple[int, ...]  # among the output's tensors. Several are samples, as in Wan's lists, or guidance branches
     shape: tuple[int, ...]  # of the part of each that is stepped on. A learned variance may follow it
     has_batch_axis: bool
     argument: str | None = None  # that holds the latent, if one was found
@@ -45,8 +46,8 @@ class Layout:
     def latent_tensors(self, arguments: Mapping[str, Any]) -> list[Tensor]:
         if self.argument is None or self.argument not in arguments:
             return []
-        leaves = leaves_of(self.argument, arguments[self.argument])
-        return [value for path, value in leaves if path in self.paths and isinstance(value, Tensor)]
+        leaves = dict(leaves_of(self.argument, arguments[self.argument]))
+        return [value for value in map(leaves.get, self.paths) if isinstance(value, Tensor)]
 
     def latent(self, arguments: Mapping[str, Any]) -> Tensor | None:
         """As `output`. None if these arguments have no such latent."""
@@ -62,7 +63,7 @@ class Layout:
 
     def write(self, tensors: list[Tensor], rows: Tensor) -> None:
         """Put new tensors with these values in the stream's places. `rows` may become one of them."""
-        parts = [rows] if len(self.outputs) == 1 else rows.unbind()
+        parts = rows.chunk(len(self.outputs))
         for index, part in zip(self.outputs, parts, strict=True):
             like = tensors[index]
             if like.shape == self.shape:
@@ -101,6 +102,10 @@ def find_layouts(arguments: Mapping[str, Any], outputs: Sequence[Tensor], *, joi
     layouts: list[Layout] = []
     for index, output in enumerate(outputs):
         if not _can_be_stepped(output):
+            continue
+        if layouts and _is_further_branch(output, layouts[-1], outputs):
+            last = layouts.pop()
+            layouts.append(replace(last, outputs=(*last.outputs, index), paths=last.paths + last.paths[:1]))
             continue
         matches = [each for each in inputs if _shared_shape(each.tensor, output)]
         if layouts:  # a prompt may come before the audio, and a model may give both v and x0 for one latent
@@ -167,3 +172,11 @@ def _has_batch_axis(shape: Sequence[int]) -> bool:
 def _are_one_batch(one: Layout, other: Layout) -> bool:
     are_alike = (one.argument, one.shape) == (other.argument, other.shape)
     return are_alike and not one.has_batch_axis and other.paths[0] not in one.paths
+
+
+def _is_further_branch(output: Tensor, layout: Layout, outputs: Sequence[Tensor]) -> bool:
+    """Whether one call gives several guidance branches side by side. For outputs of one shape, this waits."""
+    first = outputs[layout.outputs[0]]
+    if output.shape != first.shape or not layout.has_batch_axis or output.is_meta:
+        return False
+    return bool(torch.cosine_similarity(first.flatten().float(), output.flatten().float(), 0) > BRANCH_COSINE)

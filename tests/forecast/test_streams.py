@@ -266,3 +266,28 @@ def test_a_counted_loop_is_followed_through_rounded_timesteps_and_latents(steps,
         told = euler(velocity, sigmas)
     assert cache.stats.note_codes == [] and cache.stats.plan.count("1") == int(steps / 2.5) and cache.stats.completed
     assert gain(counted, told, reference) > -1.5
+
+
+@pytest.mark.parametrize("samples", [1, 2])
+@torch.no_grad()
+def test_guidance_branches_in_two_outputs_of_one_call_give_what_two_calls_give(samples):
+    exact = Exact({})
+
+    def guided(in_one_call):
+        class Branches(torch.nn.Module):
+            def forward(self, x, timestep, prompts, picture):
+                return tuple(exact(x, timestep, prompt) for prompt in prompts)
+
+        model = Branches()
+        cache = enable_cache(model, speedup=3)
+        x = noise(samples, 1, 32, 32)
+        picture = noise(samples, 1, 32, 32, seed=1)  # conditioning of the latent's shape
+        with cache.request(sigmas=SIGMAS):
+            for sigma, after in zip(SIGMAS, SIGMAS[1:], strict=False):
+                calls = [[1.0, 0.5]] if in_one_call else [[1.0], [0.5]]
+                cond, uncond = (each for prompts in calls for each in model(x, 1000 * sigma, prompts, picture))
+                x = x + (after - sigma) * uncond.lerp(cond, 4)
+        assert cache.stats.note_codes == []
+        return x
+
+    torch.testing.assert_close(guided(True), guided(False), atol=1e-4, rtol=0)
