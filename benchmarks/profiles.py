@@ -74,8 +74,8 @@ class TensorSubject(Subject):
         return torch.cat(list(map(self._measure, results, references))).numpy()
 
 
-def mixed_wan(pipe):
-    return Subject(pipe, Traffic(mixed_requests(REQUESTS, 0), mixed_requests(REQUESTS, FIRST_SEED, EVALUATION)))
+def tiled_wan():
+    return Subject(TiledWan(), Traffic(mixed_requests(REQUESTS, 0), mixed_requests(REQUESTS, FIRST_SEED, EVALUATION)))
 
 
 def mixed_flux():
@@ -86,7 +86,7 @@ def mixed_flux():
 
 def mixed_replica():
     pipe = replica.ReplicaPipeline("published")
-    requests = [{"seed": seed, "samples": 1, "num_inference_steps": STEPS[seed % len(STEPS)]} for seed in range(48)]
+    requests = [{"seed": seed, "samples": 1, "num_inference_steps": STEPS[seed % len(STEPS)]} for seed in range(32)]
     return TensorSubject(pipe, Traffic(requests[:REQUESTS], requests[REQUESTS:]), pipe.psnr)
 
 
@@ -109,13 +109,11 @@ def short_pretrained(scheduler):
 
 
 MIXED = {
-    "Wan in a large latent, mixed": lambda: mixed_wan(TiledWan()),
-    "Wan, mixed": lambda: mixed_wan(quiet(demo.load_pipeline())),
+    "Wan in a large latent, mixed": tiled_wan,
     "FLUX, mixed steps": mixed_flux,
     "replica, mixed steps": mixed_replica,
 }
 SHORT = {
-    "8 steps: pretrained, DDIM": lambda: short_pretrained("DDIM, unclipped"),
     "8 steps: pretrained, flow": lambda: short_pretrained("flow, Euler"),
     "8 steps: FLUX, unguided": lambda: short_small(flux_model),
     "8 steps: Wan, unguided": lambda: short_small(demo, guidance_scale=1.0),

@@ -73,7 +73,7 @@ class _Draws(overrides.TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if function not in _DRAWS:
+        if torch.compiler.is_compiling() or function not in _DRAWS:
             return function(*args, **kwargs)
         kind = repr([function.__name__, *map(_describe, args), *map(_describe, kwargs.values())])
         self._counts[kind] += 1

@@ -1,6 +1,7 @@
 """Calibration on requests that come one by one, as in your own loop or in a server."""
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -59,7 +60,8 @@ class Calibration:
 
 def trials_under(cache: "Cache", generate: Callable[[], T], pictures: Callable[[T], Any] | None) -> Trials[T]:
     def generate_recorded(recording: Recording) -> T:
-        with hooks.bound(current_recording, recording):
+        reports = nullcontext() if recording.is_last else cache._installation.holding_reports([])
+        with hooks.bound(current_recording, recording), reports:
             return generate()
 
     return Trials(generate_recorded, cache._installation.target.weights, pictures=pictures)

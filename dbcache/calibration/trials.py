@@ -7,7 +7,6 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from dbcache import hooks
 from dbcache.adapters.distributed import SyncGroup
 from dbcache.adapters.pictures import Sample, read_samples
 from dbcache.adapters.replay import Replay
@@ -19,7 +18,6 @@ from dbcache.calibration.store import Store
 from dbcache.config import DBCacheConfig
 from dbcache.config.conditions import Conditions
 from dbcache.config.findings import Weights
-from dbcache.engine.installation import held_reports
 from dbcache.forecast.path import Array, Path
 from dbcache.stepcache.recording import Recording
 
@@ -92,7 +90,7 @@ class Trials(Generic[T]):
     def uncached_result(self) -> T:
         """The request's last run is always the uncached one."""
         if not self._uncached:
-            self._uncached.append(self._generate_again(Recording(DBCacheConfig(enabled=False))))
+            self._uncached.append(self._generate_again(Recording(DBCacheConfig(enabled=False), is_last=True)))
         return self._uncached[0]
 
     def release(self) -> None:
@@ -144,12 +142,10 @@ class Trials(Generic[T]):
 
     def _try(self, config: DBCacheConfig, ranks: SyncGroup) -> Run:
         recording = Recording(config)
-        with hooks.bound(held_reports, []):
-            result = self._generate_again(recording)
-        return self._read(recording, result, ranks)
+        return self._read(recording, self._generate_again(recording), ranks)
 
     def _run_uncached(self, ranks: SyncGroup) -> Run:
-        recording = Recording(DBCacheConfig(speedup=1))
+        recording = Recording(DBCacheConfig(speedup=1), is_last=True)
         self._uncached = [self._generate_again(recording)]
         return self._read(recording, self._uncached[0], ranks)
 

@@ -12,7 +12,7 @@ from dbcache import hooks
 from dbcache.adapters.pictures import Sample, are_finite, are_pictures, on_unit_scale, read_samples, sample_psnr
 from dbcache.adapters.replay import Replay
 from dbcache.config.findings import HeldFloor
-from dbcache.engine.installation import Installation, can_be_audited, held_reports
+from dbcache.engine.installation import Installation, auditable
 from dbcache.stats import Note, Stats, logger
 from dbcache.stepcache.profiles import OUTSIDE_FLOOR
 
@@ -43,9 +43,9 @@ def run_audited(
     A request that has a `copy` runs first, as if there were no audit, and its copy is then cached. Any other runs
     uncached last, since it may leave its result in its host's state.
     """
-    if can_be_audited.get():  # an outer caller has decided
+    if installation in auditable.get():  # an outer caller has decided
         return generate()
-    with hooks.bound(can_be_audited, True):
+    with hooks.bound(auditable, (*auditable.get(), installation)):
         if not _is_due(installation):
             return generate()
         audit = _Audit(installation, pictures)
@@ -94,7 +94,7 @@ class _Audit:
         if not all(stats.completed for stats in self._uncached_stats):  # the caller has interrupted it
             return
         try:
-            with hooks.bound(held_reports, self._cached_stats):
+            with self._installation.holding_reports(self._cached_stats):
                 result = self._replay.run(generate)
         except Exception as error:
             self._cached_stats = []
@@ -103,8 +103,9 @@ class _Audit:
         self._cached = self._read(result)
 
     def run_uncached(self, generate: Callable[[], T]) -> T:
+        installation = self._installation
         try:
-            with hooks.bound(held_reports, self._uncached_stats), self._installation.override({"enabled": False}):
+            with installation.holding_reports(self._uncached_stats), installation.override({"enabled": False}):
                 result = self._replay.run(generate)
         except BaseException:
             self._publish(self._uncached_stats)

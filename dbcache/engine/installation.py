@@ -1,7 +1,7 @@
 """What `enable_cache` has set up on a pipeline or on bare models: the settings, and where each request is reported."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,8 +21,8 @@ from dbcache.stepcache.recording import current_recording
 # These follow the caller: the thread or the asyncio task.
 _overrides = ContextVar[tuple[tuple["Installation", Mapping[str, Any]], ...]]("dbcache_overrides", default=())
 _stats = ContextVar[Mapping["Installation", Stats]]("dbcache_stats")
-held_reports = ContextVar[list[Stats] | None]("dbcache_held_reports", default=None)  # while a request is replayed
-can_be_audited = ContextVar("dbcache_can_be_audited", default=False)
+_held_reports = ContextVar[Mapping["Installation", list[Stats]]]("dbcache_held_reports")
+auditable = ContextVar[tuple["Installation", ...]]("dbcache_auditable", default=())  # whose request can be run again
 
 _NOT_AUDITED = Note(
     "audit_unavailable", "this loop is never audited, since dbcache cannot run it again. Run it by cache.audited(...)"
@@ -60,9 +60,18 @@ class Installation:
         _stats.set(WeakKeyDictionary({**_stats.get({}), self: stats}))
         return stats
 
+    @contextmanager
+    def holding_reports(self, held: list[Stats]) -> Iterator[None]:
+        """Within the block, the caller's stats go to this list, and not to `on_request`."""
+        token = _held_reports.set({**_held_reports.get({}), self: held})
+        try:
+            yield
+        finally:
+            _held_reports.reset(token)
+
     def report(self, stats: Stats) -> None:
         """Give a request's stats to `on_request`. Whoever replays a request holds them back, to report it once."""
-        if (held := held_reports.get()) is not None:
+        if (held := _held_reports.get({}).get(self)) is not None:
             held.append(stats)
         elif (on_request := self.find_callback()) is not None:
             try:
@@ -88,7 +97,7 @@ class Installation:
             recording=current_recording.get(),
             may_be_abandoned=not is_scoped,
         )
-        if config.enabled and config.audit and not can_be_audited.get():
+        if config.enabled and config.audit and self not in auditable.get():
             request.note(_NOT_AUDITED)
         check_floor(request, config, self.target)
         return request

@@ -17,8 +17,9 @@ MOST_MIXED = 64  # computed steps. With more, little is left to gain, and the fi
 class Recording:
     """A trial runs with its `config`, and the trial's first loop fills it."""
 
-    def __init__(self, config: DBCacheConfig) -> None:
+    def __init__(self, config: DBCacheConfig, *, is_last: bool = False) -> None:
         self.config = config
+        self.is_last = is_last  # whether this is the uncached run, which answers the request
         self._is_claimed = False
         self.conditions: Conditions | None = None  # known after the first step, as is the path
         self.path: Path | None = None

@@ -17,7 +17,7 @@ from dbcache.engine import audit
 from subjects import builders
 from tests.adapters.ranks.runs import even
 from tests.adapters.ranks.world import on_ranks
-from tests.calibration.support import call, generations
+from tests.calibration.support import call, generations, new_pipeline
 from tests.support import ALWAYS, Toy, warnings
 
 
@@ -191,6 +191,26 @@ def test_an_audit_compiles_nothing_anew():
     finally:
         torch.compiler.reset()
     assert len(graphs) == before > 0 and cache.stats.audited_psnr
+
+
+def test_a_decoder_that_is_compiled_whole_is_audited_too():
+    pipe = new_pipeline()
+    pipe.vae.decode = torch.compile(pipe.vae.decode, backend="eager", fullgraph=True)
+    try:
+        expected = pipe(**call(0))[0]
+        cache = enable_cache(pipe, computed_steps=4, audit=1)
+        assert np.array_equal(pipe(**call(0))[0], expected) and cache.stats.audited_psnr
+    finally:
+        torch.compiler.reset()
+
+
+def test_a_cache_within_anothers_request_keeps_its_own_audit_and_reports(pipe):
+    model = Toy()
+    outer = enable_cache(model, speedup=2)
+    reports = []
+    enable_cache(pipe, computed_steps=4, audit=1, on_request=reports.append)
+    outer.audited(lambda: pipe(**call(0)))
+    assert [len(stats.audited_psnr) for stats in reports] == [1]
 
 
 def _audited_requests():
