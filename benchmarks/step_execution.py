@@ -27,6 +27,11 @@ class Server(NamedTuple):
     cache_config: dict | None = None
 
 
+class Seconds(NamedTuple):
+    wall_clock: float
+    processor: float  # of this process, which holds the worker. Other programs hardly change it
+
+
 BASELINE = Server(True, "none")
 OURS = Server(True, "dbcache, `speedup=3`", "dbcache", {"speedup": 3})
 # As dbcache here, it computes one step in three. That takes a threshold that never stops a skip.
@@ -49,10 +54,10 @@ def seconds_for_all(server, options):
     def generate(steps):
         prompts = [{"prompt": f"a picture of {count} cats"} for count in range(REQUESTS)]
         params = OmniDiffusionSamplingParams(height=options.size, width=options.size, num_inference_steps=steps, seed=0)
-        began = time.perf_counter()
+        began = Seconds(time.perf_counter(), time.process_time())
         outputs = omni.generate(prompts, params, use_tqdm=False)
         assert all(output.images for output in outputs)
-        return time.perf_counter() - began
+        return Seconds(time.perf_counter() - began.wall_clock, time.process_time() - began.processor)
 
     omni = Omni(
         model=options.model,
@@ -79,22 +84,24 @@ def main():
 
     # The servers take turns, so that a busy spell of the machine does not fall on one of them alone.
     rounds = [[seconds_for_all(server, options) for server in SERVERS] for _ in range(ROUNDS)]
-    seconds = [min(times) for times in zip(*rounds, strict=True)]
-    gains = [seconds[SERVERS.index(BASELINE)] / each for each in seconds]
+    best = [Seconds(*map(min, zip(*times, strict=True))) for times in zip(*rounds, strict=True)]
+    baseline = best[SERVERS.index(BASELINE)]
     table = [
         {
             "step execution": "yes" if server.step_execution else "no",
             "cache": server.cache,
-            "requests a minute": f"{60 * REQUESTS / each:.0f}",
-            "throughput": f"{gain:.2f}x",
+            "throughput by the wall-clock": f"{baseline.wall_clock / seconds.wall_clock:.2f}x",
+            "by processor time": f"{baseline.processor / seconds.processor:.2f}x",
         }
-        for server, each, gain in zip(SERVERS, seconds, gains, strict=True)
+        for server, seconds in zip(SERVERS, best, strict=True)
     ]
     hardware = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{processor()}, one thread"
-    text = f"{hardware}, torch {torch.__version__}.\n\n{markdown(table)}"
+    is_busy = any(seconds.wall_clock > 1.1 * seconds.processor for seconds in best) and not torch.cuda.is_available()
+    caveat = " The machine was busy with other work, so the wall-clock is unreliable." if is_busy else ""
+    text = f"{hardware}, torch {torch.__version__}.{caveat}\n\n{markdown(table)}"
     print(f"seconds in each round: {rounds}\n\n{text}")
     rewrite(DOCS / "vllm-omni.md", {"step-execution": text})
-    if gains[SERVERS.index(OURS)] < TARGET:
+    if baseline.wall_clock / best[SERVERS.index(OURS)].wall_clock < TARGET:
         raise SystemExit(f"speedup=3 must give at least {TARGET} times the throughput of uncached step execution")
 
 
