@@ -177,7 +177,6 @@ def test_offloading_and_compilation_change_nothing(checkpoint, arguments):
     ("arguments", "message"),
     [
         ({"cache_backend": "tea_cache"}, "cannot run with --cache-backend tea_cache"),
-        ({"diffusion_streaming_output": True}, "cannot run with streaming output"),
         ({"pipeline_parallel_size": 2}, "cannot run with pipeline parallelism"),
         ({"cache_config": {"force_refresh_step_hint": 3}}, "force_refresh_step_hint is 3"),
         ({"cache_config": {"fn": 20}}, "fn.*12"),

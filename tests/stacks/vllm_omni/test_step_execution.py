@@ -180,3 +180,9 @@ def test_two_ranks_equal_one(checkpoint, layout):
 def test_refused_at_start_up(checkpoint, kind, variables, message):
     with pytest.raises(Exception, match=message), start_worker(checkpoint(kind), BLOCKS, variables, **STEPWISE):
         pass
+
+
+def test_streaming_output_is_refused(checkpoint):
+    server = start_worker(checkpoint("qwen_image"), BLOCKS, streaming_output=True)
+    with pytest.raises(ValueError, match="cannot run with streaming output"), server:
+        pass
