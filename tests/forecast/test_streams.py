@@ -283,7 +283,7 @@ def test_guidance_branches_in_two_outputs_of_one_call_give_what_two_calls_give(s
         x = noise(samples, 1, 32, 32)
         picture = noise(samples, 1, 32, 32, seed=1)  # conditioning of the latent's shape
         with cache.request(sigmas=SIGMAS):
-            for sigma, after in zip(SIGMAS, SIGMAS[1:], strict=False):
+            for sigma, after in itertools.pairwise(SIGMAS):
                 calls = [[1.0, 0.5]] if in_one_call else [[1.0], [0.5]]
                 cond, uncond = (each for prompts in calls for each in model(x, 1000 * sigma, prompts, picture))
                 x = x + (after - sigma) * uncond.lerp(cond, 4)
