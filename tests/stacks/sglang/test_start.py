@@ -94,31 +94,36 @@ SCHEDULERS = {
 
 @pytest.mark.parametrize("path", SCHEDULERS)
 @torch.inference_mode()
-def test_sglangs_schedulers_are_steered_under_autocast(path):
+def test_sglangs_schedulers_are_followed_under_autocast(path):
     module, name = path.split(".")
     scheduler = getattr(import_module(f"{RUNTIME}models.schedulers.{module}"), name)(**SCHEDULERS[path])
     pipe = demo.load_pipeline()
     text = pipe.encode_prompt(demo.PROMPTS[0], do_classifier_free_guidance=False, max_sequence_length=8)[0]
     experts = [pipe.transformer, pipe.transformer_2]
 
-    def run(cache, **loop):
+    def run(computed=range(30)):
+        """In the other steps, the last output is reused."""
         scheduler.set_timesteps(30)
         sample = torch.randn(1, 3, 3, 32, 32, generator=torch.Generator().manual_seed(0))
-        with cache.request(**loop), torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast("cpu", torch.bfloat16):
             for index, timestep in enumerate(scheduler.timesteps):
-                if "steps" in loop:
-                    cache.step(index)
-                output = experts[bool(timestep < 875)](sample, timestep[None], text).sample.float()
+                if index in computed:
+                    output = experts[bool(timestep < 875)](sample, timestep[None], text).sample.float()
                 sample = scheduler.step(model_output=output, timestep=timestep, sample=sample, return_dict=False)[0]
         return sample
 
-    uncached = run(dbcache.enable_cache(experts, {"enabled": False}), steps=30)
+    uncached = run()
     cache = dbcache.enable_cache(experts, {"speedup": 3})
-    reused = run(cache, steps=30)
-    steered = run(cache, scheduler=scheduler, boundary=875)
+    with cache.request(scheduler=scheduler, boundary=875):
+        forecast = run()
+    dbcache.disable_cache(experts)
+    reused = run([decision.step for decision in cache.stats.decisions if not decision.skipped])
+    print(
+        "from the uncached run:", launch.distance(forecast, uncached), "and reused:", launch.distance(reused, uncached)
+    )
     assert cache.stats.notes == []
     assert Schedule(30, lambda: scheduler).order == 1  # a multistep solver's `order` is no count of calls
-    assert launch.distance(steered, uncached) < launch.distance(reused, uncached) / 2
+    assert launch.distance(forecast, uncached) < launch.distance(reused, uncached) / 2
 
 
 def test_the_table_of_pipelines_is_current():
