@@ -76,7 +76,7 @@ def shared(call: LoopCall) -> Loop:
     ranks = process_group("sp")
     is_second_stage = call.batch.extra.get("ltx2_phase") == "stage2"
     # Unless it is marked as cached, MOSS-Image gets both guidance branches from one call, as two outputs for one
-    # latent. The step cache would take the second for no branch, and only reuse it.
+    # latent. That path needs a GPU, and has not run with the step cache.
     pairs_branches = type(call.stage).__name__ == "MOSSImageDenoisingStage"
 
     def publish(_: Any, batch: Any) -> None:
