@@ -69,6 +69,7 @@ class Request:
         self.schedule = schedule
         self.clock = Clock()
         self.stats = Stats(schedule.steps, config=plain_values(config))
+        self.notes: list[Note] = []  # as in the stats, but with whether each is a warning
         self._experts = experts
         self._ranks = ranks
         self._is_trial = recording is not None
@@ -199,7 +200,10 @@ class Request:
 
     def note(self, note: Note) -> None:
         """Say something in the stats and the log, once."""
-        if self.stats.add(note) and self._ranks.logs and not self._is_trial:
+        if not self.stats.add(note):
+            return
+        self.notes.append(note)
+        if self._ranks.logs and not self._is_trial:
             logger.log(logging.WARNING if note.warns else logging.INFO, note.text)
 
     def close(self) -> None:

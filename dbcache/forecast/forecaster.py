@@ -1,8 +1,10 @@
 """The forecast of one output at skipped steps, and the payback of its error.
 
 Each guidance branch has a history of its own, and all use the same coefficients. So the loop's guidance, whatever
-its scale and its state, makes the guided forecast by itself. Tensors have a row for each sample. The numbers in
-brackets are those of the equations in docs/speedup.md.
+its scale and its state, makes the guided forecast by itself. Tensors have a row for each sample.
+
+x is the latent, and v = noise - x0 is its velocity. A move is the change of v between two computed steps. `trust` says
+how far each sample's moves are extrapolated. Equations (1) to (7) are in docs/speedup.md, and (8) in docs/profiles.md.
 """
 
 from collections.abc import Mapping, Sequence

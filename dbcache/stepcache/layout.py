@@ -89,8 +89,11 @@ class _Input(NamedTuple):
     tensor: Tensor
 
 
-def find_layouts(arguments: Mapping[str, Any], outputs: Sequence[Tensor], *, joins_lists: bool) -> list[Layout]:
-    """The first output is always a stream. A later one is if an input has its shape, which a KV cache's has not."""
+def find_layouts(arguments: Mapping[str, Any], outputs: Sequence[Tensor], *, has_one_path: bool) -> list[Layout]:
+    """The first output is always a stream. A later one is if an input has its shape, which a KV cache's has not.
+
+    Outputs are joined into one stream only if the loop `has_one_path`. A host that gives more has told them apart.
+    """
     inputs = [
         _Input(name, path, value)
         for name, argument in arguments.items()
@@ -103,7 +106,7 @@ def find_layouts(arguments: Mapping[str, Any], outputs: Sequence[Tensor], *, joi
     for index, output in enumerate(outputs):
         if not _can_be_stepped(output):
             continue
-        if layouts and _is_further_branch(output, layouts[-1], outputs):
+        if has_one_path and layouts and _is_further_branch(output, layouts[-1], outputs):
             last = layouts.pop()
             layouts.append(replace(last, outputs=(*last.outputs, index), paths=last.paths + last.paths[:1]))
             continue
@@ -119,7 +122,7 @@ def find_layouts(arguments: Mapping[str, Any], outputs: Sequence[Tensor], *, joi
             layouts.append(Layout((index,), shape, not is_listed and _has_batch_axis(shape), name, (path,)))
         elif not layouts:
             layouts.append(Layout((index,), tuple(output.shape), _has_batch_axis(output.shape)))
-        if joins_lists and matches and len(layouts) > 1 and _are_one_batch(*layouts[-2:]):
+        if has_one_path and matches and len(layouts) > 1 and _are_one_batch(*layouts[-2:]):
             last = layouts.pop()
             first = layouts.pop()
             layouts.append(replace(first, outputs=first.outputs + last.outputs, paths=first.paths + last.paths))

@@ -229,7 +229,7 @@ class Outputs:
         shapes = [tensor.shape for tensor in outputs]
         if stored and stored.signature == call.signature and [t.shape for t in tensors_of(stored.template)] == shapes:
             return stored.layouts
-        return find_layouts(call.arguments, outputs, joins_lists=len(self._loop.paths) == 1)
+        return find_layouts(call.arguments, outputs, has_one_path=len(self._loop.paths) == 1)
 
     def enter_call(
         self, call: Call, layouts: Sequence[Layout], outputs: Sequence[Tensor] = ()

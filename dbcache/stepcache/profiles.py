@@ -25,7 +25,7 @@ _REFERENCES = re.compile(r"(^|[._])ref(erence)?s?([._]|$)|latents")  # among a m
 
 
 def outside_floor(why: str) -> Note:
-    advice = "Calibrate on such requests too, or give a speedup beside the profile to waive the floor"
+    advice = "Calibrate on such requests too, or waive the floor: give a speedup, and in ComfyUI turn off keep_floor"
     return Note(OUTSIDE_FLOOR, f"this request runs uncached to keep the floor, since {why}. {advice}")
 
 

@@ -120,8 +120,7 @@ class Run:
         """Free every tensor. A traceback would keep them."""
         if self._follower is not None:
             self._follower.request.close()
-            stats = self._follower.request.stats
-            self.report.notes += map(Note, stats.note_codes, stats.notes)
+            self.report.notes += self._follower.request.notes
         self._follower = None
         self._first_call = None
         self._is_following = False

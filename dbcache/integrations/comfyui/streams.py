@@ -58,7 +58,7 @@ def stream_paths(job: Job, levels: Array, told: Sequence[float]) -> tuple[Path, 
         convert: Prediction = functools.partial(_carried_audio, shift)
         if getattr(job.model_sampling, "audio_scale", 1) == 1:
             convert = functools.partial(_sloped_audio, shift)
-            # Its steps are not quite Euler's over its own sigmas, and that difference is no news.
+            # Its steps are not quite Euler's over its own sigmas, and that difference is no edit.
             audio = replace(audio, weight=path.weight * _slope(path.sigma[:-1], shift), unknown_sampler=False)
         paths[1] = as_told(audio, convert)
     return tuple(paths)
