@@ -28,7 +28,7 @@ def _settings_to_drop(below: Settings, above: Settings) -> set[str]:
     if new == "floor" and old not in STEP_CACHE:
         return {*threshold_settings(below), FOR_THRESHOLD, "payback"}
     tunes_threshold = set(threshold_settings(above)) - ({"warmup"} if old in BUDGETS else set())
-    clears_old_rule = old in STEP_CACHE and old in above
+    clears_old_rule = "profile" in above if old == "floor" else old in STEP_CACHE and old in above
     return _step_cache_settings(old) if tunes_threshold or clears_old_rule else set()
 
 

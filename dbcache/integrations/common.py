@@ -27,7 +27,7 @@ def own_config() -> DBCacheConfig:
 
 def as_cache_dit(config: DBCacheConfig) -> DBCacheConfig:
     """Where no rule was chosen, the threshold rule: whoever asks a stack for cache-dit has chosen that."""
-    return config.replace(cache_type="DBCache")
+    return config if config.rule else config.replace(cache_type="DBCache")
 
 
 def for_any_steps(mask: Sequence[Any]) -> str:

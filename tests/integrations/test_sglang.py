@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +14,7 @@ from dbcache.integrations import sglang as plugin
 from dbcache.integrations.sglang import settings, stages
 from dbcache.masks import fit_mask
 
+WITH_FLOOR = Path(__file__).parents[1] / "forecast" / "profile-v5.json"
 DEFAULTS = {
     "Fn_compute_blocks": 1,
     "Bn_compute_blocks": 0,
@@ -81,6 +83,16 @@ def test_a_speedup_and_the_rule_take_each_others_place(translate):
     assert translate(stage, {"speedup": 3}, {"speedup": None, "payback": True}) == DBCacheConfig(fn=2, payback=True)
     with pytest.raises(ValueError, match="remove max_warmup_steps"):
         translate(stage, params={"speedup": 3, "max_warmup_steps": 2})
+
+
+@pytest.mark.parametrize("limit", [{}, {"min_steps": 10}])
+def test_a_floor_is_kept_unless_the_request_chooses_a_rule(translate, limit):
+    stage = Stage({"Fn_compute_blocks": 2})
+    own = {"profile": WITH_FLOOR} | limit
+    kept = translate(stage, own)
+    assert kept == DBCacheConfig(**own) and kept.floor is not None
+    assert translate(stage, own, {"speedup": 2}) == DBCacheConfig(**own, speedup=2)
+    assert translate(stage, own, {"scm_policy": "dynamic"}) == DBCacheConfig(fn=2)
 
 
 @pytest.mark.parametrize(

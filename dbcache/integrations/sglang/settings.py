@@ -50,7 +50,7 @@ def wish_of(stage: Any, batch: Any) -> Wish:
 def request_config(own: DBCacheConfig, stage: Any, batch: Any, steps: int | tuple[int, int]) -> DBCacheConfig:
     """The request's `cache_dit_params`, over our variables, over SGLang's."""
     params, added = _split_params(batch.sampling_params.cache_dit_params)
-    without_step_cache = dict.fromkeys(STEP_CACHE) if params else {}
+    without_step_cache = dict.fromkeys((*STEP_CACHE, "profile")) if params else {}
     config = common.as_cache_dit(own.replace(**without_step_cache | added))
     if config.skips_steps:
         return config
