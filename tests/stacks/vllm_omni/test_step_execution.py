@@ -134,7 +134,8 @@ def test_200_mixed_requests_leave_no_growth(worker, monkeypatch):
         alone(worker, {"speedup": 2})  # the stack keeps its last batch
         worker.finished.clear()
         gc.collect()
-        return len(live(Request)), sum(tensor.nbytes for tensor in live(torch.Tensor))
+        tensors = [each for each in live(torch.Tensor) if type(each) is torch.Tensor]  # a compiler leaves fake ones
+        return len(live(Request)), sum(tensor.nbytes for tensor in tensors)
 
     before = serve(20)
     after = serve(200)
@@ -152,7 +153,7 @@ def test_a_profile_from_whole_requests_serves(checkpoint, tmp_path, lines):
             worker.generate(PROMPT, num_inference_steps=12, **SIZE)
             assert "profile" not in lines[-1]
             worker.generate(PROMPT, num_inference_steps=12, true_cfg_scale=7.0, **SIZE)
-            assert "made with true_cfg_scale 4, not true_cfg_scale 7" in lines[-1]
+            assert "made for true_cfg_scale from 3.6 to 4.4, not 7" in lines[-1]
 
 
 @pytest.mark.parametrize("layout", [{"ulysses_degree": 2}, {"cfg_parallel_size": 2}], ids=["ulysses", "guidance"])
