@@ -48,9 +48,19 @@ class Sampling:
 
 
 def weights_of(guider: Any) -> Weights:
-    """ComfyUI keeps each LoRA as a patch beside the weights, with its strengths."""
-    patches = sorted(guider.model_patcher.patches.items(), key=lambda item: str(item[0]))
-    active = [(key, list(_numbers(patch[:3]))) for key, each in patches for patch in each if patch[0] or patch[2] != 1]
+    """While it samples. A LoRA is a patch beside the weights, a conditioning's hook, or a bypass around a layer."""
+    patcher = guider.model_patcher
+    active = [
+        (key, list(_numbers(patch[:3])))
+        for patches in (patcher.patches, *patcher.hook_patches.values())
+        for key in sorted(patches, key=str)
+        for patch in patches[key]
+        if patch[0] or patch[2] != 1
+    ]
+    for name, layer in patcher.model.named_modules():
+        bypass: Any = getattr(vars(layer).get("forward"), "__self__", None)
+        if getattr(bypass, "multiplier", 0) and hasattr(bypass, "adapter"):
+            active.append((name, list(_numbers((bypass.multiplier, bypass.adapter)))))
     return Weights(lora=digest(active) if active else "")
 
 

@@ -8,9 +8,12 @@ from subjects.comfyui import calls_of, sample
 from subjects.weights import noise
 from tests.stacks.comfyui.support import NOISE, flow_model, warnings, with_node
 
-import folder_paths  # isort: skip (the subjects have put ComfyUI on the path)
+import comfy.hooks  # isort: skip (the subjects have put ComfyUI on the path)
+import comfy.weight_adapter  # isort: skip
+import folder_paths  # isort: skip
 
 FLOOR = 36
+WEIGHT = "diffusion_model.layer.weight"
 FRESH = 99  # a seed
 
 
@@ -29,10 +32,28 @@ def psnr(result, reference):
     return -10 * (Decoder().decode(result) - Decoder().decode(reference)).square().flatten(1).mean(1).log10()
 
 
+def patched(model):
+    assert model.add_patches({WEIGHT: (torch.ones(4, 4),)}, 0.8)
+    return model, None
+
+
+def hooked(model):
+    hooks = comfy.hooks.create_hook_model_as_lora({WEIGHT: torch.ones(4, 4)}, None, 1.0, 0.0)
+    return model, 2 * [comfy.hooks.set_hooks_for_conditioning([[torch.zeros(1, 1, 1), {}]], hooks)]
+
+
+def bypassed(model):
+    manager = comfy.weight_adapter.BypassInjectionManager()
+    lora = comfy.weight_adapter.LoRAAdapter(set(), (torch.ones(4, 1), torch.ones(1, 4), None, None, None, None))
+    manager.add_adapter(WEIGHT, lora)
+    model.set_injections("bypass_lora", manager.create_injections(model.model))
+    return model, None
+
+
 def test_a_floor_is_calibrated_on_mixed_runs_and_any_other_run_is_uncached(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(folder_paths, "models_dir", str(tmp_path))
     model = flow_model()
-    model.model.diffusion_model.bias = torch.nn.Parameter(torch.zeros(4), requires_grad=False)  # for a patch to name
+    model.model.diffusion_model.layer = torch.nn.Linear(4, 4).requires_grad_(False)  # for a LoRA to name
     options = {"node": "DBCacheCalibrate", "name": "floor", "min_psnr": FLOOR}
     pytest.raises(ValueError, with_node, model, **options).match("Connect the vae")
     for seed in range(12):
@@ -42,15 +63,18 @@ def test_a_floor_is_calibrated_on_mixed_runs_and_any_other_run_is_uncached(tmp_p
         assert len(calls) <= 4 * steps and torch.equal(result, sample(model, start(seed), steps))
     floor = Profile.load(tmp_path / "dbcache" / "floor.json").floor
 
-    def run(model, steps, **settings):
+    def run(model, steps, conds=None, **settings):
+        cached = with_node(model, 4.0, profile="floor.json", **settings)
         with calls_of(model) as calls:
-            return sample(with_node(model, 4.0, profile="floor.json", **settings), start(FRESH), steps), len(calls)
+            return sample(cached, start(FRESH), steps, conds=conds), len(calls)
 
     result, calls = run(model, 29)
     assert calls == floor.computed_steps < 24 and floor.samples == 8 and not warnings(caplog)
     assert (psnr(result, sample(model, start(FRESH), 29)) >= FLOOR).float().mean() >= floor.share
     assert run(model, 48)[1] == 48 and "not 48" in warnings(caplog)[-1]
     assert run(model, 48, keep_floor=False)[1] == 12
-    patched = model.clone()
-    assert patched.add_patches({"diffusion_model.bias": (torch.ones(4),)}, 0.8)
-    assert run(patched, 29)[1] == 29 and "checked with no LoRA" in warnings(caplog)[-1]
+    for with_lora in (patched, hooked, bypassed):
+        caplog.clear()
+        changed, conds = with_lora(model.clone())
+        assert run(changed, 29, conds)[1] == 29 and "checked with no LoRA" in warnings(caplog)[-1]
+    assert run(model, 29)[1] == floor.computed_steps
