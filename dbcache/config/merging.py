@@ -1,7 +1,7 @@
 """Laying settings over others. This one rule serves keywords, overrides, `replace` and the serving stacks."""
 
 from dbcache.config.fields import SECONDARY, Settings
-from dbcache.config.rules import BUDGETS, FOR_THRESHOLD, STEP_CACHE, Rule, rule_of, threshold_settings
+from dbcache.config.rules import BUDGETS, FOR_THRESHOLD, STEP_CACHE, Rule, has_floor, rule_of, threshold_settings
 
 
 def merged(below: Settings, above: Settings) -> Settings:
@@ -27,9 +27,12 @@ def _settings_to_drop(below: Settings, above: Settings) -> set[str]:
         return {*threshold_settings(below), *STEP_CACHE, "min_steps"} - (shared - set(STEP_CACHE))
     if new == "floor" and old not in STEP_CACHE:
         return {*threshold_settings(below), FOR_THRESHOLD, "payback"}
-    tunes_threshold = set(threshold_settings(above)) - ({"warmup"} if old in BUDGETS else set())
-    clears_old_rule = "profile" in above if old == "floor" else old in STEP_CACHE and old in above
-    return _step_cache_settings(old) if tunes_threshold or clears_old_rule else set()
+    tunes_threshold = set(threshold_settings(above)) - ({"warmup"} if old in (*BUDGETS, "floor") else set())
+    if tunes_threshold or (old == "floor" and "profile" in above):
+        return _step_cache_settings(old)
+    if old in STEP_CACHE and old in above:  # it is cleared, so a floor that it waived holds again
+        return _step_cache_settings(old) - ({"profile"} if has_floor(below) else set())
+    return set()
 
 
 def _step_cache_settings(rule: Rule) -> set[str]:

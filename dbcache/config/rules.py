@@ -20,9 +20,16 @@ def rule_of(settings: Settings) -> Rule:
     for rule in STEP_CACHE:
         if values.get(rule):
             return rule
+    if has_floor(settings) and not threshold_settings(settings):
+        return "floor"
     if any(name.removeprefix(SECONDARY) in (*RULE, "payback", FOR_THRESHOLD) for name in values):
         return "threshold"
-    return "floor" if values.get("profile") and values["profile"].floor else None
+    return None
+
+
+def has_floor(settings: Settings) -> bool:
+    profile = settings["profile"].value if "profile" in settings else None
+    return profile is not None and profile.floor is not None
 
 
 def threshold_settings(settings: Settings) -> list[str]:
@@ -45,6 +52,11 @@ def check_together(settings: Settings) -> None:
             f"{', '.join(settings[name].origin for name in clashes)}. Choose one way: a speedup or computed_steps "
             "plans the steps, for a known latency; a plan pins them; the threshold rule and masks decide as "
             "you tune them"
+        )
+    if has_floor(settings) and rule == "threshold":
+        raise ValueError(
+            f"{settings['profile'].origin} holds a floor, which decides the steps: remove "
+            f"{', '.join(settings[name].origin for name in clashes)}, or the profile"
         )
     if values.get("profile") and rule in ("threshold", None):
         raise ValueError(

@@ -9,7 +9,8 @@ from itertools import groupby
 from typing import Any
 
 from dbcache.config import DBCacheConfig
-from dbcache.config.fields import unquote
+from dbcache.config.fields import Settings, unquote
+from dbcache.config.files import read_environment
 from dbcache.config.variables import OURS
 
 ENDLESS = 10_000  # more steps than any request has
@@ -20,14 +21,24 @@ def own_variables() -> dict[str, str]:
     return {name: text for name, text in os.environ.items() if name.startswith(OURS) and unquote(text)}
 
 
-def own_config() -> DBCacheConfig:
+def own_settings() -> Settings:
     """What the DBCACHE_ variables and the DBCACHE_CONFIG file say, without any stack's variables."""
-    return DBCacheConfig.from_env(own_variables())
+    return read_environment(own_variables())
+
+
+def own_config() -> DBCacheConfig:
+    return DBCacheConfig.from_settings(own_settings())
+
+
+def is_switched_on() -> bool:
+    """By the DBCACHE_ variables. They need not be complete, since a stack's own settings may add to them."""
+    enabled = own_settings().get("enabled")
+    return bool(own_variables()) and (enabled is None or enabled.value)
 
 
 def as_cache_dit(config: DBCacheConfig) -> DBCacheConfig:
     """Where no rule was chosen, the threshold rule: whoever asks a stack for cache-dit has chosen that."""
-    return config if config.rule else config.replace(cache_type="DBCache")
+    return config.replace(cache_type="DBCache")
 
 
 def for_any_steps(mask: Sequence[Any]) -> str:

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 from dataclasses import dataclass, field
+from pathlib import Path
+from types import SimpleNamespace
 
 import cache_dit
 import pytest
@@ -10,7 +12,10 @@ import pytest
 from dbcache import DBCacheConfig
 from dbcache.integrations import vllm_omni
 from dbcache.integrations.common import tokens_of_rank
-from dbcache.integrations.vllm_omni.settings import fit_to_experts
+from dbcache.integrations.vllm_omni.settings import fit_to_experts, settings_of_request
+
+WITH_FLOOR = str(Path(__file__).parents[1] / "forecast" / "profile-v5.json")
+WITHOUT_FLOOR = str(Path(__file__).parents[1] / "released" / "fixtures" / "profile-v2.json")
 
 
 @dataclass
@@ -42,6 +47,21 @@ def fitted(steps, **settings):
         ({"max_warmup_steps": 2}, {"DBCACHE_THRESHOLD": "0.1"}, {"warmup": 2, "threshold": 0.1}),
         ({"scm_steps_mask_policy": "fast"}, {"DBCACHE_SPEEDUP": "2"}, {"speedup": 2}),
         ({}, {"SGLANG_CACHE_DIT_RDT": "0.5"}, {}),
+        (
+            {"_extra_params": {"speedup": 2}},
+            {"DBCACHE_PROFILE": WITHOUT_FLOOR},
+            {"speedup": 2, "profile": WITHOUT_FLOOR},
+        ),
+        (
+            {"_extra_params": {"profile": WITHOUT_FLOOR}},
+            {"DBCACHE_SPEEDUP": "2"},
+            {"speedup": 2, "profile": WITHOUT_FLOOR},
+        ),
+        (
+            {"_extra_params": {"speedup": 2}},
+            {"DBCACHE_PROFILE": WITH_FLOOR, "DBCACHE_SPEEDUP": "none"},
+            {"profile": WITH_FLOOR},
+        ),
     ],
 )
 def test_settings(monkeypatch, given, variables, expected):
@@ -61,6 +81,14 @@ def test_settings(monkeypatch, given, variables, expected):
 def test_bad_settings_are_named(given, named):
     with pytest.raises(ValueError, match=named):
         vllm_omni.read_settings(CacheConfig(**given))
+
+
+@pytest.mark.parametrize("asked", [{"profile": WITH_FLOOR}, {"audit": 1}, {"audit": 0}])
+def test_a_request_can_neither_name_a_file_nor_change_the_audit(asked):
+    for settings in (asked, {"cache_config": asked | {"speedup": 2}}):
+        params = SimpleNamespace(extra_args={"dbcache": settings}, quality=None)
+        with pytest.raises(ValueError, match="a request cannot"):
+            settings_of_request(DBCacheConfig(speedup=3, audit=0.1), params)
 
 
 def test_each_expert_gets_the_stacks_preset_for_its_own_steps():

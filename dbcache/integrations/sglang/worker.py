@@ -94,7 +94,8 @@ class Worker:
             return run_uncached()
         _refuse_other_caches(batch)
 
-        config = request_config(DBCacheConfig() if wish is Wish.SGLANGS_MASK else self._own, denoiser, batch, steps)
+        own = DBCacheConfig(audit=self._own.audit) if wish is Wish.SGLANGS_MASK else self._own
+        config = request_config(own, denoiser, batch, steps)
         skips_blocks = not (config.skips_steps or calibrating)
         name = type(stage).__name__
         if skips_blocks and wish is Wish.CACHE and not denoiser._cache_dit_requested_for_batch(batch):

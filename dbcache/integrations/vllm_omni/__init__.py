@@ -45,7 +45,7 @@ _INTERNALS = (
 
 def register() -> None:
     """The entry point. It may be called any number of times."""
-    if common.own_variables() and common.own_config().enabled:
+    if common.is_switched_on():
         common.require_internals("vllm-omni", TESTED, _INTERNALS)
     try:
         _wrap(_CONFIG, "__post_init__", _finish_config)
@@ -62,7 +62,7 @@ def _hook_runner() -> None:
 def _finish_config(finish: Callable[..., None], stack_config: Any, *args: Any, **kwargs: Any) -> None:
     given = stack_config.cache_config
     name = stack_config.cache_backend
-    is_on = name == BACKEND or (name in (None, "none") and common.own_variables() and common.own_config().enabled)
+    is_on = name == BACKEND or (name in (None, "none") and common.is_switched_on())
     # The stack's guards know a cache by its name, and what is unsafe under cache-dit is unsafe under dbcache.
     with common.replaced(stack_config, "cache_backend", "cache_dit") if is_on else nullcontext():
         finish(stack_config, *args, **kwargs)
@@ -92,7 +92,7 @@ def _is_asked_for(stack_config: Any) -> bool:
         return True
     if not common.own_variables():
         return False
-    if not common.own_config().enabled:
+    if not common.is_switched_on():
         logger.info("dbcache steps aside, because its settings switch it off")
         return False
     return True

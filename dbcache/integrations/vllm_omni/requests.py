@@ -64,7 +64,7 @@ class CachedForward:
     def _settings_of(self, params: Any) -> DBCacheConfig:
         server = self._config
         if params.quality == "high" and hasattr(self._pipeline, "_quality_policy"):
-            server = _high_quality_of_minimax_h3().replace(enabled=server.enabled)
+            server = _high_quality_of_minimax_h3().replace(enabled=server.enabled, audit=server.audit)
         return settings_of_request(server, params)
 
     def _generate(self, batch: Any) -> Any:
@@ -96,7 +96,8 @@ class CachedForward:
             if facts is None:
                 return loop(*args, **kwargs)
             steps = facts.steps or _steps_asked_for(params)
-            scales = guidance_of(params) if facts.guidance is None else facts.guidance
+            model = pipelines.models_of(self._row, self._pipeline)[0]
+            scales = guidance_of(params, model) if facts.guidance is None else facts.guidance
             request = cache.request(
                 scheduler=facts.scheduler,
                 sigmas=facts.sigmas,
@@ -137,7 +138,7 @@ class CachedForward:
 def _high_quality_of_minimax_h3() -> DBCacheConfig:
     """The threshold rule that the stack runs for a request with `quality="high"`."""
     theirs = find(STACK + "models.minimax_h3.quality_policy:_high_quality_cache_config")()
-    return common.as_cache_dit(changed_settings(theirs))
+    return common.as_cache_dit(DBCacheConfig.from_settings(changed_settings(theirs)))
 
 
 def _steps_asked_for(params: Any) -> tuple[int, ...]:

@@ -7,6 +7,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dbcache import DBCacheConfig
+from dbcache.config.fields import Settings
+from dbcache.config.keys import read_keys
+from dbcache.config.merging import merged
 from dbcache.integrations import common
 from dbcache.masks import presets
 
@@ -23,17 +26,17 @@ find = functools.cache(pkgutil.resolve_name)
 
 def read_settings(cache_config: Any) -> DBCacheConfig:
     """The DBCACHE_ variables over `--cache-config`."""
-    return changed_settings(cache_config).overridden(common.own_config())
+    return DBCacheConfig.from_settings(merged(changed_settings(cache_config), common.own_settings()))
 
 
-def changed_settings(cache_config: Any) -> DBCacheConfig:
+def changed_settings(cache_config: Any) -> Settings:
     """What one of the stack's cache configs changes from its defaults, which are ours too."""
     given = dict(vars(cache_config))
     extra = given.pop("_extra_params")
     defaults = vars(type(cache_config)())
     changed = {name: value for name, value in given.items() if value != defaults[name]}
     ours = {name: value for name, value in extra.items() if not name.startswith(_READ_BY_MINIMAX_H3)}
-    return DBCacheConfig.model_validate(changed | ours)
+    return read_keys(changed | ours)
 
 
 def settings_of_request(server: DBCacheConfig, params: Any) -> DBCacheConfig:
@@ -41,6 +44,8 @@ def settings_of_request(server: DBCacheConfig, params: Any) -> DBCacheConfig:
     asked = (params.extra_args or {}).get(BACKEND) or {}
     if not isinstance(asked, Mapping):
         raise ValueError(f'dbcache: a request gave {asked!r}, but must give settings, such as {{"speedup": 2}}')
+    if "cache_config" in asked:  # which could hide the next two
+        raise ValueError('dbcache: a request cannot give cache_config. Give its settings directly, as {"speedup": 2}')
     if asked.get("profile") is not None:  # a client must not name files on the server
         raise ValueError("dbcache: a request cannot give a profile. Set DBCACHE_PROFILE on the server")
     if "audit" in asked:  # which would double its work
@@ -50,13 +55,13 @@ def settings_of_request(server: DBCacheConfig, params: Any) -> DBCacheConfig:
     return server.overridden(DBCacheConfig.model_validate(asked)) if asked else server
 
 
-def guidance_of(params: Any) -> dict[str, float]:
-    """The scales that a request gave. A profile fits only the requests that have those that it was made with."""
+def guidance_of(params: Any, model: Any = None) -> dict[str, float]:
+    """The scales that a request gave, under diffusers' names, so that a profile made there fits."""
     scales = {"guidance_scale": params.guidance_scale} if params.guidance_scale_provided else {}
     if params.guidance_scale_2 not in (None, params.guidance_scale):
         scales["guidance_scale_2"] = params.guidance_scale_2
-    if params.true_cfg_scale is not None:
-        scales["true_cfg_scale"] = params.true_cfg_scale
+    if params.true_cfg_scale is not None or getattr(model, "guidance_embeds", False):
+        scales["true_cfg_scale"] = params.true_cfg_scale or 1.0
     return scales
 
 
