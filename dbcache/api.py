@@ -238,7 +238,9 @@ def _told(boundary: Any, guidance: Any = None) -> Schedule:
         return Schedule(0, boundary=boundary, guided=guidance is True)
     named = guidance if isinstance(guidance, Mapping) else {"guidance_scale": guidance}
     scales = {name: float(scale) for name, scale in named.items()}
-    return Schedule(0, boundary=boundary, guidance=scales, guided=any(scale > 1 for scale in scales.values()))
+    # Beside a true_cfg_scale, as in FLUX, the guidance_scale is an input of the model, and makes no branch.
+    largest = scales.get("true_cfg_scale", max(scales.values(), default=1))
+    return Schedule(0, boundary=boundary, guidance=scales, guided=largest > 1)
 
 
 def _first_of_pair(steps: Sequence[Any]) -> int:

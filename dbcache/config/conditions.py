@@ -20,6 +20,9 @@ _INPUT_SIZE = "input size with any reference images, in latents"
 _FIRST_SIGMA = "first sigma"
 _MIDDLE_SIGMA = "middle sigma"
 _FIRST_EXPERT = "first expert's share of the steps"
+_SCALE = "guidance_scale"
+_SECOND_SCALE = "guidance_scale_2"
+_TRUE_CFG = "true_cfg_scale"
 _RELATIVE_MARGINS = {STEPS: 0.15, _SIZE: 0.15, _INPUT_SIZE: 0.1}
 _ABSOLUTE_MARGINS = {_FIRST_SIGMA: 0.05, _MIDDLE_SIGMA: 0.05, _FIRST_EXPERT: 0.1}
 _GUIDANCE_MARGIN = 0.1  # relative, for every other number
@@ -55,13 +58,27 @@ class Conditions(Record):
             found.append(f"another solver ({self.scheduler})")
         if self.guided != other.guided:
             found.append("guidance in several branches" if self.guided else "no guidance branches")
-        elif other.guidance and dict(self.guidance) != dict(other.guidance):
-            found.append(f"{self._scales or 'no known guidance scale'}, not {other._scales}")
+        elif other.guidance and self.scales != other.scales:
+            found.append(f"{self._scales_in_words}, not {other._scales_in_words}")
         if not 0.9 <= other.size / self.size <= 1.1:
             found.append(f"a latent size of {self.size:,} values, not {other.size:,}")
         if self.input_size and other.input_size and not math.isclose(self.input_size, other.input_size, rel_tol=0.1):
             found.append("other reference images")
         return found
+
+    @property
+    def scales(self) -> dict[str, float]:
+        """The guidance scales that have an effect, named alike whichever host gave them."""
+        scales = dict(self.guidance)
+        if not self.guided:
+            scales = {name: scale for name, scale in scales.items() if name != _TRUE_CFG and scale != 1}
+        if _TRUE_CFG in scales and _SCALE not in scales:
+            scales[_SCALE] = scales.pop(_TRUE_CFG)
+        if _SCALE in scales and self.switch is not None:
+            scales.setdefault(_SECOND_SCALE, scales[_SCALE])
+        elif scales.get(_SECOND_SCALE) == scales.get(_SCALE):
+            scales.pop(_SECOND_SCALE, None)
+        return scales
 
     @property
     def numbers(self) -> dict[str, float]:
@@ -70,7 +87,7 @@ class Conditions(Record):
         return {
             STEPS: steps,
             _SIZE: self.size,
-            **dict(self.guidance),
+            **self.scales,
             _INPUT_SIZE: self.input_size or 1,
             _FIRST_SIGMA: self.levels[0],
             _MIDDLE_SIGMA: (self.levels[steps // 2] + self.levels[min((steps + 1) // 2, steps - 1)]) / 2,
@@ -89,12 +106,12 @@ class Conditions(Record):
 
     @property
     def guidance_kind(self) -> str:
-        names = " and ".join(sorted(name for name, _ in self.guidance)) or "no scale given"
+        names = " and ".join(sorted(self.scales)) or "no scale given"
         return f"{'guidance in several branches' if self.guided else 'no guidance branches'} ({names})"
 
     @property
-    def _scales(self) -> str:
-        return " and ".join(f"{name} {scale:g}" for name, scale in self.guidance)
+    def _scales_in_words(self) -> str:
+        return " and ".join(f"{name} {scale:g}" for name, scale in self.scales.items()) or "no known guidance scale"
 
 
 class Span(Record):

@@ -249,8 +249,14 @@ def diffusers(call: LoopCall) -> Loop:
     return Loop(target=call.stage.diffusers_pipe, request=None)
 
 
-def _guidance(call: LoopCall) -> float:
-    if not call.batch.do_classifier_free_guidance:
-        return 1.0
-    pipeline_config = call.arguments["server_args"].pipeline_config
-    return float(pipeline_config.get_classifier_free_guidance_scale(call.batch, call.batch.guidance_scale))
+def _guidance(call: LoopCall) -> dict[str, float]:
+    """Under diffusers' names, so that a profile made there fits."""
+    batch = call.batch
+    config = call.arguments["server_args"].pipeline_config
+    is_guided = batch.do_classifier_free_guidance
+    scale = config.get_classifier_free_guidance_scale(batch, batch.guidance_scale) if is_guided else 1.0
+    if config.should_use_guidance and getattr(config.dit_config.arch_config, "guidance_embeds", False):
+        return {"guidance_scale": config.embedded_cfg_scale, "true_cfg_scale": scale}
+    if is_guided and batch.guidance_scale_2 not in (None, batch.guidance_scale):
+        return {"guidance_scale": scale, "guidance_scale_2": batch.guidance_scale_2}
+    return {"guidance_scale": scale}

@@ -11,6 +11,13 @@ from dbcache.engine.entry import Arguments, Entry
 from dbcache.integrations.local_schedulers import local_schedulers
 from dbcache.integrations.vllm_omni.settings import STACK, find
 
+# The arguments of Wan's `diffuse`, and diffusers' names for them.
+_WAN_SCALES = {
+    "guidance_scale": "guidance_scale",
+    "guidance_low": "guidance_scale",
+    "guidance_high": "guidance_scale_2",
+}
+
 
 @dataclass(frozen=True)
 class LoopCall:
@@ -54,7 +61,9 @@ def two_experts(call: LoopCall) -> Iterator[LoopFacts]:
     timesteps = call.arguments["timesteps"]
     boundary = call.arguments["boundary_timestep"]
     low_noise = 0 if boundary is None else int((timesteps < boundary).sum())
-    yield LoopFacts(lambda: call.pipeline.scheduler, boundary=boundary, steps=(len(timesteps) - low_noise, low_noise))
+    scales = {name: call.arguments[theirs] for theirs, name in _WAN_SCALES.items() if theirs in call.arguments}
+    steps = (len(timesteps) - low_noise, low_noise)
+    yield LoopFacts(lambda: call.pipeline.scheduler, boundary=boundary, guidance=scales, steps=steps)
 
 
 @contextmanager

@@ -15,9 +15,8 @@ class SchedulerSteps:
     """A request with a diffusers scheduler of its own. `state` is the stack's record of the request."""
 
     def schedule(self, state: Any) -> Schedule:
-        scales = self.guidance(state)
-        guided = any(scale > 1 for scale in scales.values())
-        return Schedule(state.total_steps, weakref.ref(state.scheduler), guidance=scales, guided=guided)
+        scheduler = weakref.ref(state.scheduler)
+        return Schedule(state.total_steps, scheduler, guidance=self.guidance(state), guided=state.do_true_cfg)
 
     def guidance(self, state: Any) -> dict[str, float]:
         return guidance_of(state.sampling)

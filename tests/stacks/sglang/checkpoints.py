@@ -25,10 +25,10 @@ T5 = {
 }
 
 
-def tokenizer():
+def tokenizer(length=512):
     words = Tokenizer(models.WordLevel({word or "<pad>": index for index, word in enumerate(WORDS)}, "<pad>"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", model_max_length=512)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", model_max_length=length)
 
 
 def wan_parts(**vae):
@@ -70,7 +70,7 @@ def save_flux(folder):
         "num_attention_heads": 4,
     }
     diffusers.FluxPipeline(
-        tokenizer=tokenizer(),
+        tokenizer=tokenizer(77),
         tokenizer_2=tokenizer(),
         text_encoder=transformers.CLIPTextModel(transformers.CLIPTextConfig(**clip, bos_token_id=0, eos_token_id=2)),
         text_encoder_2=transformers.T5EncoderModel(transformers.T5Config(**T5)),

@@ -6,6 +6,8 @@ import pytest
 
 import dbcache
 from dbcache import demo
+from subjects import flux_model
+from tests.stacks.floors import floor_from_diffusers
 from tests.stacks.sglang.launch import CLIP, FP32, distance
 
 pytestmark = pytest.mark.stack
@@ -45,3 +47,22 @@ def test_a_floor_is_calibrated_on_mixed_requests_and_kept(serve, tmp_path):
     outcomes = serve("wan", {"DBCACHE_PROFILE": str(path)}, requests, *FP32)
     assert sum(outcomes["inside"].blocks[0]) == floor.computed_steps * 24 < 12 * 24
     assert sum(outcomes["outside"].blocks[0]) == 12 * 24 and "uncached to keep the floor" in outcomes["outside"].log
+
+
+def test_wans_floor_from_diffusers_is_kept(serve, checkpoint, tmp_path):
+    path = tmp_path / "profile.json"
+    call = {"height": 128, "width": 128, "num_frames": 1, "num_inference_steps": 12, "max_sequence_length": 8}
+    floor = floor_from_diffusers(checkpoint("wan"), path, demo.PROMPTS, **call, guidance_scale=4, guidance_scale_2=3)
+    requests = {"inside": SMALL | {"guidance_scale_2": 3}, "outside": SMALL | {"guidance_scale_2": 14}}
+    outcomes = serve("wan", {"DBCACHE_PROFILE": str(path)}, requests, *FP32)
+    assert sum(outcomes["inside"].blocks[0]) == floor.computed_steps * 24 < 12 * 24, outcomes["inside"].lines
+    assert sum(outcomes["outside"].blocks[0]) == 12 * 24 and "guidance_scale_2 from" in outcomes["outside"].log
+
+
+def test_fluxs_floor_from_diffusers_is_kept(serve, checkpoint, tmp_path):
+    path = tmp_path / "profile.json"
+    call = {"height": 32, "width": 32, "num_inference_steps": 16, "max_sequence_length": 8, "guidance_scale": 1}
+    floor = floor_from_diffusers(checkpoint("flux"), path, flux_model.PROMPTS, **call)
+    image = {"prompt": flux_model.PROMPTS[0], "size": "32x32", "num_inference_steps": 16}
+    inside = serve("flux", {"DBCACHE_PROFILE": str(path)}, {"inside": image})["inside"]
+    assert sum(map(bool, inside.blocks[0])) == floor.computed_steps < 16, inside.lines

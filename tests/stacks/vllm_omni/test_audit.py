@@ -7,6 +7,7 @@ import torch
 
 import dbcache
 from dbcache import demo
+from tests.stacks.floors import floor_from_diffusers
 from tests.stacks.vllm_omni.engine import BLOCKS, start
 
 pytestmark = pytest.mark.stack
@@ -54,3 +55,13 @@ def test_a_floor_is_calibrated_on_mixed_requests_and_kept(checkpoint, lines, tmp
         assert engine.wan(**SMALL).blocks == [2 * floor.computed_steps * BLOCKS] != [ALL_BLOCKS]
         assert engine.wan(**SMALL, guidance_scale=14.0).blocks == [ALL_BLOCKS]
     assert "uncached to keep the floor" in lines[-1]
+
+
+def test_a_floor_from_diffusers_is_kept(checkpoint, lines, tmp_path):
+    path = tmp_path / "profile.json"
+    call = {"height": 128, "width": 128, "num_frames": 9, "num_inference_steps": STEPS, "max_sequence_length": 8}
+    floor = floor_from_diffusers(checkpoint("t2v"), path, demo.PROMPTS, **call, guidance_scale=4)
+    with start(checkpoint("t2v"), {"DBCACHE_PROFILE": str(path)}) as engine:
+        assert engine.wan(**SMALL).blocks == [2 * floor.computed_steps * BLOCKS] != [ALL_BLOCKS], lines[-1]
+        assert engine.wan(**SMALL, guidance_scale_2=14.0).blocks == [ALL_BLOCKS]
+    assert "guidance_scale_2 from" in lines[-1]
