@@ -135,7 +135,8 @@ class Span(Record):
         return cls(name=name, low=round(low, 6), high=round(high, 6))
 
     def __str__(self) -> str:
-        return f"{self.name} from {_in_words(self.low)} to {_in_words(self.high)}"
+        name = "guidance" if self.name == _SCALE else self.name  # which Qwen-Image's users give as true_cfg_scale
+        return f"{name} from {_in_words(self.low)} to {_in_words(self.high)}"
 
 
 class RequestRange(Record):

@@ -54,7 +54,7 @@ def test_a_profile_steers_a_request_that_fits_at_the_cost_of_the_default(wan):
 @pytest.mark.parametrize(
     ("change", "scheduler", "settings", "said"),
     [
-        ({"guidance_scale": 9.0}, {}, {}, "guidance_scale from 2.7 to 3.3, not 9"),
+        ({"guidance_scale": 9.0}, {}, {}, "guidance from 2.7 to 3.3, not 9"),
         ({"guidance_scale": 1.0}, {}, {}, "guidance in several branches"),
         ({"latents": noise(1, 16, 2, 8, 8)}, {}, {}, "latent size from 436 to 588, not 2,048"),
         ({"num_inference_steps": 17}, {}, {}, "16 steps, not 17"),

@@ -153,7 +153,7 @@ def test_a_profile_from_whole_requests_serves(checkpoint, tmp_path, lines):
             worker.generate(PROMPT, num_inference_steps=12, **SIZE)
             assert "profile" not in lines[-1]
             worker.generate(PROMPT, num_inference_steps=12, true_cfg_scale=7.0, **SIZE)
-            assert "made for true_cfg_scale from 3.6 to 4.4, not 7" in lines[-1]
+            assert "made for guidance from 3.6 to 4.4, not 7" in lines[-1]
 
 
 @pytest.mark.parametrize("layout", [{"ulysses_degree": 2}, {"cfg_parallel_size": 2}], ids=["ulysses", "guidance"])
