@@ -42,5 +42,5 @@ def test_under_each_scheduler_it_is_far_closer_than_reuse_on_even_steps(name):
     even = sampler(seed=7, samples=2, computed=set(np.linspace(0, 49, 16).round().tolist()))
     cache = enable_cache(sampler, speedup=3)
     ours = sampler(seed=7, samples=2)
-    assert cache.stats.note_codes == []
+    assert cache.stats.note_codes == (["adds_noise"] if "adds noise" in name else [])
     assert (pretrained.psnr(ours, reference) - pretrained.psnr(even, reference)).mean() > 3
