@@ -28,7 +28,10 @@ def calibrate(
     speedups: Annotated[str | None, Option(help="Those to measure at, such as 3,5.", show_default="3,4")] = None,
     report: Annotated[Path | None, Option(help="Also benchmark the profile, and write report.html here.")] = None,
     seeds: Annotated[
-        str | None, Option(help="Each prompt runs with each.", show_default=f"enough for {FEWEST_CALLS} requests")
+        str | None,
+        Option(
+            help="Each prompt runs with each.", show_default=f"enough for {FEWEST_CALLS} requests, or one for a floor"
+        ),
     ] = None,
 ) -> None:
     """Fit a profile on some requests, and check it on the others. Exits 1 if no speedup holds a floor."""
@@ -50,7 +53,9 @@ def calibrate(
     pipe = workload.load_pipeline()
     pipe.set_progress_bar_config(disable=True)
     requests = workload.requests_for(pipe)
-    seed_list = seed_list or list(range(math.ceil(FEWEST_CALLS / len(requests))))
+    # The share that a floor promises assumes independent samples, which repeats of one row are not.
+    repeats = 1 if floor.limits else math.ceil(FEWEST_CALLS / len(requests))
+    seed_list = seed_list or list(range(repeats))
 
     try:
         profile = calibration.calibrate(

@@ -201,7 +201,7 @@ def test_a_calibration_that_fails_never_fails_the_request(pipe, tmp_path, monkey
 def command(tmp_path, *options):
     table = "prompt,steps,frames\na red circle on sand,6,1\na blue ring on grass,7,1\n"
     (tmp_path / "prompts.csv").write_text(table, "utf-16")
-    small = ["--arg", "guidance_scale=1", "--seeds", "0", "--prompts", str(tmp_path / "prompts.csv")]
+    small = ["--arg", "guidance_scale=1", "--prompts", str(tmp_path / "prompts.csv")]
     return CliRunner().invoke(app, ["calibrate", *small, *map(str, options)])
 
 
@@ -214,6 +214,6 @@ def test_the_command_loses_no_file_however_it_ends(tmp_path, profile_path):
     assert "--speedups is" in str(command(tmp_path, "--speedups", "3,1").exception)
     held = command(tmp_path, "--out", profile_path, "--min-psnr", 5)
     assert held.exit_code == 0 and "3 computed steps are the fewest" in held.output and "22 samples" in held.output
-    assert "steps from 6 to 8" in held.output
+    assert "steps from 6 to 8" in held.output and Profile.load(profile_path).requests == 2  # no row counts twice
     assert Profile.load(profile_path).floor.computed_steps == 3 and (tmp_path / "Wan22.1.json").read_bytes() == old
     assert len(list(tmp_path.iterdir())) == 3
