@@ -84,8 +84,9 @@ def run(
 
 
 def _factors(rows: list[Row]) -> list[float]:
-    """The rows' counted speedups, to the nearest half: the step reductions that cost about as much."""
-    return sorted({max(1.5, round(2 * point.speedup) / 2) for point in points(rows)} or {2})
+    """The step reductions that cost about as much as the rows. Below 1.5x, the nearest half would be too far off."""
+    speedups = [point.speedup for point in points(rows)]
+    return sorted({round(each, 2) if 1 < each < 1.5 else max(1.5, round(2 * each) / 2) for each in speedups} or {2})
 
 
 @contextmanager

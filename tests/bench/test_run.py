@@ -12,7 +12,7 @@ from diffusers import CacheMixin, FluxPipeline
 from filelock import FileLock
 
 from dbcache import DBCacheConfig, bench, enable_cache
-from dbcache.bench import measure, peers, runner, store
+from dbcache.bench import frontier, measure, peers, runner, store
 from dbcache.bench.floor import Floor
 from dbcache.bench.metrics import psnr
 from dbcache.bench.pipelines import generate
@@ -52,6 +52,14 @@ def state(pipe):
     owners = [(type(owner), set(vars(owner))) for owner in (pipe, pipe.scheduler, *modules)]
     children = [list(module._modules) for module in modules]
     return hooks, owners, children, dict(vars(type(pipe))), pipe._progress_bar_config
+
+
+def test_a_small_saving_is_compared_with_as_few_steps(flux, tmp_path):
+    pipe, call = flux
+    results = bench.run(pipe, [call | {"num_inference_steps": 8}], [{"computed_steps": 6}], out=tmp_path, repeats=0)
+    (fewer,) = results.of("fewer steps")
+    assert fewer.quality.counted_speedup == pytest.approx(8 / 6)
+    assert frontier.lead_over_peers(results, results.of("dbcache")[0]) is not None
 
 
 def test_work_is_counted_and_summaries_follow_from_it(flux, tmp_path):
