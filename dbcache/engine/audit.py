@@ -9,7 +9,15 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from dbcache import hooks
-from dbcache.adapters.pictures import Sample, are_finite, are_pictures, on_unit_scale, read_samples, sample_psnr
+from dbcache.adapters.pictures import (
+    IDENTICAL,
+    Sample,
+    are_finite,
+    are_pictures,
+    on_unit_scale,
+    read_samples,
+    sample_psnr,
+)
 from dbcache.adapters.replay import Replay
 from dbcache.config.findings import HeldFloor
 from dbcache.engine.installation import Installation, auditable
@@ -124,7 +132,8 @@ class _Audit:
         stats = reported[-1]
         if comparison is None:
             self._note(stats, Note("audit_failed", f"the audit measured nothing, since {fault}"))
-        else:
+        elif any(each.blocks_run < each.blocks_total for each in reported) or min(comparison.psnr) < IDENTICAL:
+            # A request that the cache left alone says nothing of it, and would only raise the audits' mean.
             stats.audited_psnr = comparison.psnr
             if self._ranks.logs:
                 logger.info("audit: %s", stats.summary)

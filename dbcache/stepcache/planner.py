@@ -47,6 +47,8 @@ class Planner:
         self._ends_clean = loop.path.sigma[-1] < loop.path.sigma[-2] / 4  # with one long step
         self._count = config.computed_steps
         self._speedup = config.speedup and self._limited(config.speedup, config.min_steps)
+        if config.rule == "floor" and self._count is not None and self._count >= self._steps:
+            note(Note("few_steps", f"nothing is skipped, since the floor needs {self._count} computed steps"))
         pinned = fit_mask(config.plan, self._steps, loop.order, "plan")
         self.plan = [step for step, computes in enumerate(pinned) if computes] or [0]  # the rest follows step 0
         self.computed: list[int] = []

@@ -38,6 +38,12 @@ def test_the_caller_gets_the_uncached_result_and_the_stats_the_cached_ones_psnr(
     assert json.loads(json.dumps(cache.stats.to_dict()))["audited_psnr"] == reports[1].audited_psnr
 
 
+def test_a_request_in_which_nothing_was_skipped_has_no_psnr(pipe):
+    cache = enable_cache(pipe, computed_steps=8, audit=1)
+    pipe(**call(0, 1, 8))
+    assert cache.stats.completed and cache.stats.audited_psnr is None and not cache.stats.notes
+
+
 def noisy_loop(cache, model, generator=None):
     """It draws its first latent, and noise at each step."""
     scheduler = diffusers.DDPMScheduler(clip_sample=False)

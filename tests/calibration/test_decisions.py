@@ -86,7 +86,7 @@ def test_a_range_serves_every_cell_of_a_service_and_a_margin_around_it():
         assert not any(served.differences(conditions(steps, size, 5.3)) for size in (3600, 9000, 17000))
     outside = [conditions(steps=60), conditions(size=2000), conditions(guidance=14), conditions(shift=7)]
     said = [served.differences(each)[0].partition(" from")[0] for each in outside]
-    assert said == ["steps", "latent size", "guidance_scale", "middle sigma"]
+    assert said == ["steps", "latent size", "guidance", "middle sigma"]
     assert not served.differences(conditions(steps=8), any_steps=True)
 
 

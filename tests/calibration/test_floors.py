@@ -43,6 +43,12 @@ def test_a_floor_is_a_number_of_computed_steps_that_holds_on_fresh_requests(pipe
     assert f"all {floor.samples} unseen" in floored().finding and f"{int(100 * floor.share)}%" in floored().finding
 
 
+def test_a_request_that_is_no_longer_than_the_floor_says_that_nothing_is_skipped(pipe):
+    floor = floored().floor.model_copy(update={"computed_steps": 16})
+    stats = served(pipe, call(1, 1, 16), profile=floored().model_copy(update={"floor": floor}))[1]
+    assert stats.blocks_run == stats.blocks_total and stats.note_codes == ["few_steps"]
+
+
 def test_a_floor_serves_every_request_that_it_was_calibrated_on(pipe):
     for rare in range(4):  # wherever it stands in the list
         calls = [call(seed, 1, 9 if seed == rare else 5) for seed in range(4)]
