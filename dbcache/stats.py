@@ -48,6 +48,7 @@ class Note(NamedTuple):
     warns: bool = True
 
 
+_AS_INTENDED = {Reason.PLAN, Reason.OUTSIDE_FLOOR}  # a request that skips nothing for these needs no further note
 _LETTERS = {
     Reason.FIRST: "F",
     Reason.WARMUP: "W",
@@ -147,7 +148,7 @@ class Stats:
 
     def why_nothing_was_skipped(self) -> str | None:
         counts = Counter(decision.reason for decision in self.decisions)
-        if any(decision.skipped for decision in self.decisions) or set(counts) <= {Reason.PLAN}:
+        if any(decision.skipped for decision in self.decisions) or set(counts) <= _AS_INTENDED:
             return None
         reasons = ", ".join(f"{reason} ({count} calls)" for reason, count in counts.most_common())
         differences = [d.difference for d in self.decisions if d.difference is not None]

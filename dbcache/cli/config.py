@@ -8,6 +8,7 @@ import typer
 from dbcache.config import DBCacheConfig
 from dbcache.config.fields import FIELDS, RULE, SECONDARY
 from dbcache.config.files import read_environment
+from dbcache.config.model import plain_values
 from dbcache.masks import fit_mask
 
 
@@ -25,7 +26,7 @@ def config(
         return key, str(text).strip(), settings[key].origin if is_given else otherwise
 
     rows = [("setting", "value", "from")]
-    rows += [row(first, name, name, "default") for name in FIELDS if name in first.model_dump()]
+    rows += [row(first, name, name, "default") for name in FIELDS if name in plain_values(first)]
     if first.secondary:
         rows += [row(first.for_expert(1), name, SECONDARY + name, "the first expert") for name in RULE]
     name_width, value_width = (max(len(each[column]) for each in rows) for column in (0, 1))

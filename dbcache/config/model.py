@@ -147,14 +147,17 @@ class DBCacheConfig(Fields):
 
     @model_serializer(mode="wrap")
     def _dump(self, dump: Callable[[Self], dict[str, Any]], info: SerializationInfo) -> dict[str, Any]:
-        """Beside a speedup the threshold rule's defaults mean nothing, and would not load again."""
-        unused = [name for name in RULE if self.skips_steps and not (name == "warmup" and self.forced_steps)]
-        unused += [name for name in ("plan", "computed_steps", "min_steps", "audit") if not getattr(self, name)]
+        """Only what loads again as the same rule."""
+        unused = {name for name in RULE if self.skips_steps and not (name == "warmup" and self.forced_steps)}
+        unused |= {name for name in ("plan", "computed_steps", "audit") if not getattr(self, name)}
+        if self.min_steps == (0 if self.rule else MILD["min_steps"]):
+            unused.add("min_steps")
+        if self.rule in (None, "floor"):  # these would choose another
+            unused |= {*BUDGETS, "payback"}
         values = dump(self)
-        if (info.exclude_defaults or info.exclude_unset) and (self.rule or not self.min_steps):
-            name = next((name for name in STEP_CACHE if getattr(self, name)), "threshold")
-            values.setdefault(name, getattr(self, name))  # or it would load as the default rule
-        unused += [*BUDGETS, "payback"] if self.rule == "floor" else []
+        if (info.exclude_defaults or info.exclude_unset) and self.rule != "floor":
+            needed = self.rule or "min_steps"  # even at its default value, or another config would load
+            values.setdefault(needed, getattr(self, needed))
         return {name: value for name, value in values.items() if name not in unused}
 
     def __eq__(self, other: object) -> bool:
@@ -190,8 +193,9 @@ def _implied_by(rule: Rule, given: Mapping[str, Any]) -> dict[str, Any]:
 def plain_values(config: DBCacheConfig) -> dict[str, Any]:
     """The settings that apply, ready for JSON. A profile is named, not spelled out."""
     profile = config.profile and (config._profile_path or repr(config.profile))
-    values = config.model_dump(mode="json", exclude={"profile"}) | {"speedup": config.speedup, "profile": profile}
-    return values | ({"computed_steps": config.computed_steps} if config.computed_steps else {})
+    values = config.model_dump(mode="json", exclude={"profile"})
+    values |= {"speedup": config.speedup, "payback": config.payback, "profile": profile}
+    return values | {name: getattr(config, name) for name in ("computed_steps", "min_steps") if getattr(config, name)}
 
 
 def _nest(flat: dict[str, Any]) -> dict[str, Any]:

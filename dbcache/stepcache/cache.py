@@ -208,7 +208,7 @@ class StepCache:
 
     def _why_computed(self, call: Call, *, is_new_shape: bool) -> Reason:
         if self._computes_stage and call.step in self._planner.plan:
-            return Reason.PLAN
+            return self._planner.reason
         if self._computes_stage and call.expert.name in self._unseen:
             return Reason.FIRST
         if is_new_shape and not self._computes_stage and self._ranks.groups and not self._ranks.same_input:

@@ -52,6 +52,7 @@ class Planner:
         pinned = fit_mask(config.plan, self._steps, loop.order, "plan")
         self.plan = [step for step, computes in enumerate(pinned) if computes] or [0]  # the rest follows step 0
         self.computed: list[int] = []
+        self.reason = Reason.PLAN  # why the planned steps compute
         self._asked_for: list[int] = []  # by the host
         self._turns: list[int] = []
         self._planned_for: tuple[Path, bool] | None = None
@@ -93,6 +94,7 @@ class Planner:
         """A floor is a promise, which only the uncached run keeps for a request that it was not checked on."""
         if self._config.rule == "floor":
             self.compute_all()
+            self.reason = Reason.OUTSIDE_FLOOR
 
     def require(self, step: int, *, turns: bool) -> None:
         self._asked_for.append(step)
@@ -145,7 +147,7 @@ class Planner:
         self._work = StepWork(self._work.first + (0 if stage else blocks), self._work.all + blocks)
         if reason is not None:
             self._blocks_run += blocks
-        if reason not in (None, Reason.PLAN):
+        if reason not in (None, self.reason):
             self._unplanned[reason] = None
 
     def conclude(self, further_calls: int = 0) -> None:

@@ -70,6 +70,7 @@ def test_a_request_outside_the_range_runs_uncached_and_says_why_unless_the_floor
     result, stats = served(pipe, call(1, 1, 16) | change, profile=floored())
     assert stats.blocks_run == stats.blocks_total and stats.note_codes == ["outside_floor"]
     assert said in warnings(caplog)[0]
+    assert {each.reason.value for each in stats.decisions if each.step} == {"outside the floor's range"}
     assert np.array_equal(result, served(pipe, call(1, 1, 16) | change, enabled=False)[0])
     waived = served(pipe, call(1, 1, 16) | change, profile=floored(), speedup=2)[1]
     assert 2 * waived.blocks_run == waived.blocks_total

@@ -65,6 +65,15 @@ def test_the_default_is_stored_as_itself_and_gives_way_to_any_rule():
         assert cache.config == DBCacheConfig(threshold=0.24, warmup=2)
 
 
+@pytest.mark.parametrize("settings", [{}, {"min_steps": 0}, {"min_steps": 6}, {"enabled": True}], ids=str)
+def test_a_stored_default_does_not_become_a_speedup_that_was_asked_for(settings):
+    """Only the default skips nothing under a sampler that adds noise."""
+    config = DBCacheConfig(**settings)
+    loaded = DBCacheConfig.model_validate_json(config.model_dump_json())
+    assert (loaded.rule, loaded.speedup, loaded.min_steps) == (None, 2, config.min_steps)
+    assert loaded != DBCacheConfig(speedup=2, min_steps=config.min_steps)
+
+
 def test_keywords_are_settings_and_change_a_config_beside_them(monkeypatch):
     monkeypatch.setenv("DBCACHE_THRESHOLD", "0.1")
     assert enable_cache(Toy(), speedup=3).config == DBCacheConfig(speedup=3)
