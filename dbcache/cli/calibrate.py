@@ -25,7 +25,9 @@ USUAL_SPEEDUP = 3.0
 def calibrate(
     workload: Workload,
     out: Annotated[Path, Option(help="The profile to write.")] = Path("profile.json"),
-    speedups: Annotated[str | None, Option(help="Those to measure at, such as 3,5.", show_default="3,4")] = None,
+    speedups: Annotated[
+        str | None, Option(help="Those to measure at, such as 3,5.", show_default="3,4, or less for a short run")
+    ] = None,
     report: Annotated[Path | None, Option(help="Also benchmark the profile, and write report.html here.")] = None,
     seeds: Annotated[
         str | None,
