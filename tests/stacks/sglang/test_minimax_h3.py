@@ -22,7 +22,8 @@ OFF = {"enable_cache_dit": False}
 SPEEDUP = {"DBCACHE_SPEEDUP": "3"}
 RULES = {
     "rule": {"max_warmup_steps": 4},
-    "tight": {"residual_diff_threshold": 0.03, "Fn_compute_blocks": 2, "Bn_compute_blocks": 1},
+    # cache-dit rounds the difference to bf16, by up to 1%. No step's difference lies that near this threshold.
+    "tight": {"residual_diff_threshold": 0.0265, "Fn_compute_blocks": 2, "Bn_compute_blocks": 1},
     "masked": {"scm_preset": "medium"},
 }
 SHARED = {"off": CLIP | OFF} | {name: CLIP | {"cache_dit_params": params} for name, params in RULES.items()}
