@@ -165,7 +165,7 @@ class RequestRange(Record):
         if request.solver_kind not in self.solvers:
             found.append(f"another solver ({' or '.join(self.solvers)}, not {request.solver_kind})")
         if request.guidance_kind not in self.guidance:
-            found.append(f"{' or '.join(self.guidance)}, not {request.guidance_kind}")
+            found.append(f"{' or '.join(self.guidance)}, while this request has {request.guidance_kind}")
         numbers = request.numbers
         for span in self.spans:
             value = numbers.get(span.name)

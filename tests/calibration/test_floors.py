@@ -62,7 +62,7 @@ def test_a_floor_serves_every_request_that_it_was_calibrated_on(pipe):
         ({"num_inference_steps": 30}, "steps from"),
         ({"guidance_scale": 14.0}, "guidance from 3.15 to 3.85, not 14"),
         ({"height": 64}, "latent size from"),
-        ({"true_cfg_scale": 3.0, "negative_prompt": ""}, "not guidance in several branches"),
+        ({"true_cfg_scale": 3.0, "negative_prompt": ""}, "request has guidance in several branches"),
         ({"joint_attention_kwargs": {"scale": 0.5}}, "LoRA scale"),
     ],
 )

@@ -207,8 +207,9 @@ def test_the_second_node_makes_a_profile_that_the_first_uses(tmp_path, monkeypat
     ]
     assert profile.requests == 8 and errors[0] < errors[1] and not warnings(caplog)
     assert torch.equal(sample(tuned, NOISE, 24), sample(default, NOISE, 24)) and "another solver" in caplog.text
-    sample(tuned, NOISE, 24, "dpmpp_2m", conds=[[prompt(0, guidance=9.0)], [prompt(0)]])
-    assert "(cfg and guidance)" in caplog.text
+    embedded = [[prompt(0, guidance=9.0)], [prompt(0)]]
+    assert torch.equal(*(sample(each, NOISE, 24, "dpmpp_2m", conds=embedded) for each in (tuned, default)))
+    assert "(no scale given), while this request has no guidance branches (guidance)" in caplog.text
     pytest.raises(ValueError, with_node, wan("transformer"), profile="my model.json").match("made for a Network")
     for name in ("../escape", "/tmp/x", ""):
         pytest.raises(ValueError, with_node, model, 3.0, "DBCacheCalibrate", name=name).match("plain file name")
